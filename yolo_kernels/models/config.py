@@ -1,0 +1,115 @@
+"""Reads a model configuration in upstream's YAML format, and checks all of it but the rows."""
+
+import ast
+import codecs
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .activations import parse_activation
+from .limits import (
+    MAX_CHANNELS,
+    MAX_CLASSES,
+    MAX_NESTING,
+    MAX_VALUES,
+    MAX_YAML_BYTES,
+    check_total,
+    whole_number,
+)
+
+Config = dict[str, Any]
+
+_REQUIRED_KEYS = ("nc", "depth_multiple", "width_multiple", "anchors", "backbone", "head")
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("none", "null", "~", ""), None),
+}
+
+
+@contextlib.contextmanager
+def blame(place: object) -> Iterator[None]:
+    """Put `place` in front of the message of any ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error.__cause__
+
+
+def read_yaml(path: Path) -> Any:
+    """Parse a YAML file into lists, dicts and strings. `clean` gives the strings their types."""
+    import yaml
+
+    with path.open("rb") as file:
+        content = file.read(MAX_YAML_BYTES + 1)
+    if content.startswith(b"PK\x03\x04"):
+        raise ValueError("this is an archive, not a YAML file; `load` reads checkpoints")
+    check_total(len(content), "bytes of YAML", MAX_YAML_BYTES)
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return yaml.load(content.decode(encoding, errors="replace").expandtabs(2), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"not valid YAML: {error}") from None
+    except RecursionError:
+        raise ValueError(f"the model has more than the limit of {MAX_NESTING} levels of nesting") from None
+
+
+def clean(source: Any, nc: int | None = None, in_channels: int | None = None) -> Config:
+    """Return a checked copy of a configuration, with `nc` and `in_channels` in place of its own."""
+    if not isinstance(source, Mapping):
+        raise ValueError(f"a model configuration is a mapping with the keys {', '.join(_REQUIRED_KEYS)}")
+    config = _typed(source, 0, itertools.count(1))
+    if nc is not None:
+        config["nc"] = nc
+    if in_channels is not None:
+        config["ch"] = in_channels
+    if missing := [key for key in _REQUIRED_KEYS if config.get(key) is None]:
+        raise ValueError(f"the model configuration has no {', '.join(missing)}")
+
+    config["nc"] = whole_number(config["nc"], "nc", 1, MAX_CLASSES)
+    config["ch"] = whole_number(config.get("ch", 3), "ch", 1, MAX_CHANNELS)
+    if config.get("channel_multiple") is not None:
+        whole_number(config["channel_multiple"], "channel_multiple", 1, MAX_CHANNELS)
+    for key in ("depth_multiple", "width_multiple"):
+        if not is_finite_number(config[key]) or config[key] <= 0:
+            raise ValueError(f"{key} must be a positive number, not {config[key]!r}")
+    for key in ("backbone", "head"):
+        if not isinstance(config[key], list):
+            raise ValueError(f"{key} must be a list of [from, number, module, args] rows")
+    if not isinstance(config.get("classic", False), bool):
+        raise ValueError(f"classic must be true or false, not {config['classic']!r}")
+    if config.get("activation") is not None:
+        parse_activation(config["activation"])
+    return config
+
+
+def is_finite_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < math.inf
+
+
+def _typed(value: Any, depth: int, counter: Iterator[int]) -> Any:
+    """Copy `value`, replacing each string that spells a number, a truth value, None or a list."""
+    check_total(depth, "levels of nesting", MAX_NESTING)
+    check_total(next(counter), "values", MAX_VALUES)
+    if isinstance(value, str):
+        value = _spelled_by(value.strip())
+    if isinstance(value, Mapping):
+        return {key: _typed(item, depth + 1, counter) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(item, depth + 1, counter) for item in value]
+    return value
+
+
+def _spelled_by(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    if text.startswith(("(", "[")):
+        with contextlib.suppress(MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+            return ast.literal_eval(text)
+    return text

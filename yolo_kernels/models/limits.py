@@ -1,0 +1,24 @@
+"""The sizes past which a model is refused, and the checks that enforce them."""
+
+from typing import Any
+
+MAX_YAML_BYTES = 256 * 1024
+MAX_VALUES = 50_000  # Scalars and collections in a configuration, with its aliases expanded.
+MAX_NESTING = 16
+MAX_BLOCKS = 2_000  # Rows, each counted as often as it repeats.
+MAX_CHANNELS = 32_768
+MAX_CLASSES = 32_768
+MAX_ANCHORS = 64  # On one level.
+MAX_PARAMETERS = 1_000_000_000
+
+
+def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:
+    """Return `value` as an int, or raise a ValueError that calls it `name`."""
+    if type(value) not in (int, float) or not lowest <= value <= highest or value != int(value):
+        raise ValueError(f"{name} must be a whole number from {lowest:,} to {highest:,}, not {value!r}")
+    return int(value)
+
+
+def check_total(total: int, things: str, limit: int) -> None:
+    if total > limit:
+        raise ValueError(f"the model has more than the limit of {limit:,} {things}")

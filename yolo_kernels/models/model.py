@@ -1,0 +1,91 @@
+"""The detector: a list of layers that ends in a Detect."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from .architectures import ARCHITECTURES, NAMES
+from .augmentation import predict_augmented
+from .blocks import Conv
+from .config import blame, clean, read_yaml
+from .folding import fold
+from .head import Detect
+from .hyperparameters import DEFAULT_HYPERPARAMETERS
+from .layers import build_layers, select
+
+
+class DetectionModel(nn.Module):
+    """An anchor-based YOLO, built from a configuration in upstream's format.
+
+    Each layer of `model` has its index in `i` and its sources in `f`. `save` lists the layers whose
+    outputs are read by any but the next.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], nc: int | None = None, in_channels: int | None = None
+    ) -> None:
+        super().__init__()
+        self.yaml = clean(config, nc, in_channels)
+        self.model, self.save = build_layers(self.yaml)
+        self.nc: int = self.yaml["nc"]
+        self.names = [str(index) for index in range(self.nc)]
+        self.hyp: dict[str, Any] = dict(DEFAULT_HYPERPARAMETERS)
+
+    @property
+    def head(self) -> Detect:
+        return cast(Detect, self.model[-1])
+
+    @property
+    def stride(self) -> Tensor:
+        """The pixels per cell on each level."""
+        return self.head.stride
+
+    def forward(self, x: Tensor, augment: bool = False) -> Any:
+        """Return what Detect returns or, with test-time augmentation, `(decoded, None)`."""
+        if augment:
+            return predict_augmented(lambda view: self._forward_once(view)[0], x, self.head), None
+        return self._forward_once(x)
+
+    def _forward_once(self, x: Tensor) -> Any:
+        saved: list[Tensor | None] = []
+        layer: Any
+        for layer in self.model:
+            # The latest output is at hand whether or not it was saved.
+            x = layer(select(layer.f, [*saved[:-1], x]))
+            saved.append(x if layer.i in self.save else None)
+        return x
+
+    def fuse(self) -> "DetectionModel":
+        """Fold each Conv's batch normalisation into its convolution, in place, for inference."""
+        for block in list(self.modules()):
+            if isinstance(block, Conv) and hasattr(block, "bn"):
+                fold(block)
+        return self
+
+
+def build(
+    source: str | os.PathLike[str] | Mapping[str, Any], nc: int | None = None, in_channels: int | None = None
+) -> DetectionModel:
+    """Build a freshly initialised model, in training mode.
+
+    Args:
+        source: One of `NAMES`, the path of a YAML file in upstream's format, or such a file's contents.
+        nc: The number of classes, in place of the configuration's.
+        in_channels: The channels of an image, in place of the configuration's `ch`, which defaults to 3.
+
+    Raises:
+        FileNotFoundError: `source` is neither a name nor a file.
+        ValueError: The configuration is wrong. The message names the key or the row.
+    """
+    if isinstance(source, Mapping):
+        return DetectionModel(source, nc, in_channels)
+    if isinstance(source, str) and source in ARCHITECTURES:
+        return DetectionModel(ARCHITECTURES[source](), nc, in_channels)
+    path = Path(source)
+    if not path.is_file():
+        raise FileNotFoundError(f"{str(path)!r} is neither a file nor one of {', '.join(NAMES)}")
+    with blame(path):
+        return DetectionModel(read_yaml(path), nc, in_channels)
