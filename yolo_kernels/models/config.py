@@ -4,7 +4,6 @@ import ast
 import codecs
 import contextlib
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from .limits import (
     MAX_VALUES,
     MAX_YAML_BYTES,
     check_total,
+    is_finite_number,
     whole_number,
 )
 
@@ -84,10 +84,6 @@ def clean(source: Any, nc: int | None = None, in_channels: int | None = None) ->
     if config.get("activation") is not None:
         parse_activation(config["activation"])
     return config
-
-
-def is_finite_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < math.inf
 
 
 def _typed(value: Any, depth: int, counter: Iterator[int]) -> Any:

@@ -13,9 +13,17 @@ from torch import Tensor, nn
 
 from . import blocks, variants
 from .activations import parse_activation
-from .config import Config, is_finite_number
+from .config import Config
 from .head import Detect
-from .limits import MAX_ANCHORS, MAX_BLOCKS, MAX_CHANNELS, MAX_PARAMETERS, check_total, whole_number
+from .limits import (
+    MAX_ANCHORS,
+    MAX_BLOCKS,
+    MAX_CHANNELS,
+    MAX_PARAMETERS,
+    check_total,
+    is_finite_number,
+    whole_number,
+)
 
 # These take (input width, output width, repeats, ...), and do their own repeating.
 _STAGES = (blocks.C3, variants.BottleneckCSP, variants.C3x, variants.C3Ghost, variants.C3TR)
@@ -229,7 +237,9 @@ def _resolved(argument: Any) -> Any:
 @torch.no_grad()
 def _probe(layers: nn.Sequential, rows: list[_Row], config: Config) -> list[Tensor]:
     """Return each layer's output for a batch of no images, which checks every shape and computes nothing."""
-    images = torch.empty(0, config["ch"], _PROBE_SIDE, _PROBE_SIDE)
+    # On the meta device an image costs nothing, and upsampling rejects an empty batch.
+    batch = 1 if torch.get_default_device().type == "meta" else 0
+    images = torch.empty(batch, config["ch"], _PROBE_SIDE, _PROBE_SIDE)
     outputs: list[Tensor] = []
     layers.eval()
     for row, layer in zip(rows, layers, strict=True):

@@ -1,5 +1,7 @@
 """The sizes past which a model is refused, and the checks that enforce them."""
 
+import math
+import numbers
 from typing import Any
 
 MAX_YAML_BYTES = 256 * 1024
@@ -12,9 +14,15 @@ MAX_ANCHORS = 64  # On one level.
 MAX_PARAMETERS = 1_000_000_000
 
 
+def is_finite_number(value: Any) -> bool:
+    if isinstance(value, numbers.Integral):
+        return not isinstance(value, bool)
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
 def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:
     """Return `value` as an int, or raise a ValueError that calls it `name`."""
-    if type(value) not in (int, float) or not lowest <= value <= highest or value != int(value):
+    if not is_finite_number(value) or not lowest <= value <= highest or value != int(value):
         raise ValueError(f"{name} must be a whole number from {lowest:,} to {highest:,}, not {value!r}")
     return int(value)
 
