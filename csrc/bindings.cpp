@@ -1,0 +1,179 @@
+// The Python module. It reads tensors through their Python attributes, so it builds without torch and one
+// binary serves every torch release. Each back end is a submodule with the same function names.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "kernels.h"
+
+namespace py = pybind11;
+
+namespace pybind11::detail {
+
+template <>
+struct type_caster<yk::Tensor> {
+  PYBIND11_TYPE_CASTER(yk::Tensor, const_name("torch.Tensor | None"));
+
+  static inline handle data_ptr, dtype, shape, stride, dtypes[3];
+
+  // The references are kept for the life of the process.
+  static void initialize() {
+    data_ptr = PyUnicode_InternFromString("data_ptr");
+    dtype = PyUnicode_InternFromString("dtype");
+    shape = PyUnicode_InternFromString("shape");
+    stride = PyUnicode_InternFromString("stride");
+    int index = 0;
+    for (const char* name : {"float32", "float16", "bfloat16"}) {
+      dtypes[index++] = object(module_::import("torch").attr(name)).release();
+    }
+  }
+
+  bool load(handle tensor, bool) {
+    if (tensor.is_none()) return true;
+    const tuple sizes = tensor.attr(shape), steps = call(tensor, stride);
+    if (sizes.size() > yk::Tensor::kMaxRank) return false;
+    value.data = PyLong_AsVoidPtr(call(tensor, data_ptr).ptr());
+    const object own_dtype = tensor.attr(dtype);
+    for (int index = 0; index < 3; ++index) {
+      if (own_dtype.is(dtypes[index])) value.dtype = static_cast<yk::Dtype>(index);
+    }
+    value.rank = sizes.size();
+    for (int axis = 0; axis < value.rank; ++axis) {
+      value.shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes.ptr(), axis));
+      value.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(steps.ptr(), axis));
+    }
+    return true;
+  }
+
+  static object call(handle self, handle method) {
+    PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), method.ptr());
+    if (!result) throw error_already_set();
+    return reinterpret_steal<object>(result);
+  }
+};
+
+// An enum is its position in the matching tuple of names in reference/.
+template <class Enum>
+struct enum_caster {
+  PYBIND11_TYPE_CASTER(Enum, const_name("int"));
+
+  bool load(handle index, bool) {
+    value = static_cast<Enum>(index.cast<int>());
+    return true;
+  }
+};
+template <>
+struct type_caster<yk::IouKind> : enum_caster<yk::IouKind> {};
+template <>
+struct type_caster<yk::BoxFormat> : enum_caster<yk::BoxFormat> {};
+template <>
+struct type_caster<yk::ActivationKind> : enum_caster<yk::ActivationKind> {};
+
+// A struct is a NamedTuple of kernels/arguments.py, with the same fields in the same order.
+template <class Struct, class... Fields>
+struct struct_caster {
+  PYBIND11_TYPE_CASTER(Struct, const_name("tuple"));
+
+  bool load(handle fields, bool) {
+    value = std::apply([](auto... field) { return Struct{field...}; }, fields.cast<std::tuple<Fields...>>());
+    return true;
+  }
+};
+template <>
+struct type_caster<yk::Normalization> : struct_caster<yk::Normalization, yk::Tensor, yk::Tensor, yk::Tensor,
+                                                      yk::Tensor, float, yk::ActivationKind, float> {};
+template <>
+struct type_caster<yk::RunningStatistics>
+    : struct_caster<yk::RunningStatistics, yk::Tensor, yk::Tensor, yk::Tensor, float> {};
+template <>
+struct type_caster<yk::MatchRule> : struct_caster<yk::MatchRule, int, int, float, bool> {};
+template <>
+struct type_caster<yk::LossOptions> : struct_caster<yk::LossOptions, float, float, float, float, float, float,
+                                                    float, float, float, yk::IouKind, bool, bool, int> {};
+
+}  // namespace pybind11::detail
+
+namespace yk {
+namespace {
+
+using T = const Tensor&;
+using Tensors = const std::vector<Tensor>&;
+
+template <class Function>
+void define(py::module_& module, const char* name, Function function) {
+  module.def(name, function, py::call_guard<py::gil_scoped_release>());
+}
+
+void bind_detection(py::module_ module, BoxIouForward* box_iou_forward, BoxIouBackward* box_iou_backward,
+                    BuildTargets* build_targets, LossForward* loss_forward, LossBackward* loss_backward) {
+  define(module, "box_iou_forward", box_iou_forward);
+  define(module, "box_iou_backward", box_iou_backward);
+  define(module, "build_targets",
+         [=](T targets, T anchors, const GridSizes& sizes, MatchRule rule, T indices, T boxes, T counts,
+             T status, Stream stream) {
+           Matching matching(targets, anchors, sizes, rule);
+           matching.indices = indices.as<MatchIndex>();
+           matching.boxes = boxes.as<Box<float>>();
+           matching.counts = counts.as<int32_t>();
+           matching.status = status.as<int64_t>();
+           build_targets(matching, true, stream);
+         });
+  module.def("loss_workspace_bytes", [](Tensors predictions, T targets, T anchors) {
+    return Loss(predictions, targets, anchors, {}, {}).workspace_bytes;
+  });
+  define(module, "loss_forward",
+         [=](Tensors predictions, T targets, T anchors, const LossOptions& options, T workspace, T balance,
+             T total, T parts, T status, Stream stream) {
+           Loss loss(predictions, targets, anchors, options, workspace);
+           loss.matching.status = status.as<int64_t>();
+           loss_forward(loss, balance, total, parts, stream);
+         });
+  define(module, "loss_backward",
+         [=](Tensors predictions, T targets, T anchors, const LossOptions& options, T workspace, T grad_loss,
+             Tensors gradients, Stream stream) {
+           loss_backward(Loss(predictions, targets, anchors, options, workspace), grad_loss,
+                         Levels(gradients), stream);
+         });
+}
+
+void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
+                 BatchNormBackward* batch_norm_backward, PoolForward* pool_forward,
+                 PoolBackward* pool_backward) {
+  define(module, "pool_forward", pool_forward);
+  define(module, "pool_backward", pool_backward);
+  define(module, "batch_norm_forward", batch_norm_forward);
+  define(module, "batch_norm_backward", batch_norm_backward);
+}
+
+}  // namespace
+}  // namespace yk
+
+#define YK_BIND_DETECTION(name)                                                              \
+  bind_detection(module.def_submodule(#name), name::box_iou_forward, name::box_iou_backward, \
+                 name::build_targets, name::loss_forward, name::loss_backward)
+#define YK_BIND_CPU(name)                                                                       \
+  YK_BIND_DETECTION(name);                                                                      \
+  bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward, \
+              name::pool_forward, name::pool_backward)
+
+// A CPU submodule exists only if this processor can run it.
+PYBIND11_MODULE(_C, module) {
+  using namespace yk;
+  py::detail::type_caster<Tensor>::initialize();
+#ifdef YK_WITH_BASELINE
+  YK_BIND_CPU(baseline);
+#endif
+#ifdef YK_WITH_AVX2
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    YK_BIND_CPU(avx2);
+  }
+#endif
+#ifdef YK_WITH_AVX512
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    YK_BIND_CPU(avx512);
+  }
+#endif
+#ifdef YK_WITH_CUDA
+  YK_BIND_DETECTION(cuda);
+#endif
+}

@@ -1,0 +1,170 @@
+// Sweeps over a feature map in memory order, for work that sums per channel and then writes per element.
+//
+// Lanes hold pixels of one channel in the planar layout, and channels of one pixel in channels-last. A
+// *group* is the channels that are swept together: one in the first case, all in the second. A group is cut
+// into *tiles*, small enough to sum in float32, and consecutive tiles form a *part*, which sums in float64.
+#pragma once
+
+#include <vector>
+
+#include "cpu/layout.h"
+#include "cpu/parallel.h"
+#include "cpu/vector.h"
+
+namespace yk::YK_ISA {
+
+// Where a tile starts, and how many images and pixels it spans.
+struct Tile {
+  int64_t image, channel, pixel, images, pixels;
+};
+
+// One register's worth of a map: `count` elements from a position.
+struct Place {
+  int64_t image, channel, pixel;
+  int count;
+  bool channels_last;
+
+  template <class Element>
+  YK_INLINE Element* in(const FeatureMap<Element>& map) const {
+    return channels_last ? map.data + pixel * map.pixel_step + channel : map.at(image, channel, 0) + pixel;
+  }
+};
+
+struct Totals {
+  double first, second;
+
+  YK_INLINE void operator+=(const Totals& other) { first += other.first, second += other.second; }
+};
+
+// Two running sums per channel over one tile. `flush` moves them to the part's totals.
+template <bool ChannelsLast>
+struct TileSums {
+  Totals* totals;
+  int64_t channels;
+  Vector* sums;  // channels-last: a pair per register of channels, in the L1 cache
+  Vector first{}, second{};
+
+  YK_INLINE void add(const Place& place, Vector a, Vector b) {
+    const size_t pair = 2 * (static_cast<size_t>(place.channel) / kLanes);
+    (ChannelsLast ? sums[pair] : first) += a;
+    (ChannelsLast ? sums[pair + 1] : second) += b;
+  }
+
+  YK_INLINE void flush() {
+    if constexpr (ChannelsLast) {
+      for_each_vector(0, channels, [&](int64_t c, int count) YK_LAMBDA {
+        const Vector a = std::exchange(sums[2 * (c / kLanes)], Vector{});
+        const Vector b = std::exchange(sums[2 * (c / kLanes) + 1], Vector{});
+        for (int lane = 0; lane < count; ++lane) totals[c + lane] += {a[lane], b[lane]};
+      });
+    } else {
+      *totals += {sum_of(std::exchange(first, Vector{})), sum_of(std::exchange(second, Vector{}))};
+    }
+  }
+};
+
+template <bool ChannelsLast>
+class ChannelSweep {
+ public:
+  // In channels-last, the batch counts as one long image.
+  ChannelSweep(int64_t images, int64_t channels, int64_t pixels)
+      : images_(ChannelsLast ? 1 : images),
+        pixels_(ChannelsLast ? images * pixels : pixels),
+        groups_(ChannelsLast ? 1 : channels),
+        width_(ChannelsLast ? channels : 1),
+        tile_images_(std::max<int64_t>(1, kTilePixels / pixels_)),
+        tiles_per_image_(ceil_div(pixels_, kTilePixels)),
+        tiles_(ceil_div(images_, tile_images_) * tiles_per_image_),
+        parts_(std::min<int64_t>(tiles_, ChannelsLast ? 64 : 16)),
+        threads_(threads_for(images * channels * pixels)) {}
+
+  template <class Body>
+  YK_INLINE void for_each(const Tile tile, Body body) const {
+    if constexpr (ChannelsLast) {
+      for (int64_t pixel = tile.pixel, width = width_; pixel < tile.pixel + tile.pixels; ++pixel) {
+        for_each_vector(0, width,
+                        [&](int64_t c, int count) YK_LAMBDA { body(Place{0, c, pixel, count, true}); });
+      }
+    } else {
+      for (int64_t image = tile.image; image < tile.image + tile.images; ++image) {
+        for_each_vector(tile.pixel, tile.pixel + tile.pixels, [&](int64_t pixel, int count) YK_LAMBDA {
+          body(Place{image, tile.channel, pixel, count, false});
+        });
+      }
+    }
+  }
+
+  // A function from a place to its channels' entries in `values`, which is padded by a register.
+  static YK_INLINE auto table(const std::vector<float>& values, const Tile& tile) {
+    if constexpr (ChannelsLast) {
+      return [data = values.data()](const Place& place) YK_LAMBDA { return load(data + place.channel); };
+    } else {
+      return [value = splat<Vector>(values[tile.channel])](const Place&) YK_LAMBDA { return value; };
+    }
+  }
+
+  // Clears the lanes past a place's count, where they would join a sum.
+  static YK_INLINE Vector mask(Vector values, const Place& place) {
+    return ChannelsLast ? values : first_lanes(values, place.count);
+  }
+
+  // Runs reduce(tile, sums) if asked, finish(channel, totals), and write(tile) if asked.
+  template <class Reduce, class Finish, class Write>
+  void run(bool reduces, Reduce reduce, Finish finish, bool writes, Write write) const {
+    const int64_t tasks = groups_ * parts_;
+    const int64_t registers = ChannelsLast ? 2 * ceil_div(width_, kLanes) + kPadding : 0;
+    std::vector<Totals> totals(reduces ? tasks * width_ : 0);
+    std::vector<Vector> scratch(reduces ? threads_ * registers : 0);
+
+    auto reduce_tasks = [&](int thread, int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        TileSums<ChannelsLast> sums{&totals[task * width_], width_, scratch.data() + thread * registers};
+        for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) {
+          reduce(tile_at(i), sums);
+          sums.flush();
+        }
+      }
+    };
+    auto finish_group = [&](int64_t group) {
+      for (int64_t c = 0; c < width_; ++c) {
+        Totals sum = {};
+        for (int64_t part = 0; reduces && part < parts_; ++part)
+          sum += totals[(group * parts_ + part) * width_ + c];
+        finish(group + c, sum);
+      }
+    };
+    // Backwards, since the tiles that were summed last are the ones still in the cache.
+    auto write_tasks = [&](int, int64_t begin, int64_t end) {
+      for (int64_t i = first_tile(end) - 1; i >= first_tile(begin); --i) write(tile_at(i));
+    };
+
+    if (groups_ >= 4 * threads_) {  // a thread takes whole channels, and each stays in its cache throughout
+      return parallel_for(groups_, threads_, [&](int64_t group) {
+        if (reduces) reduce_tasks(0, group * parts_, (group + 1) * parts_);
+        finish_group(group);
+        if (writes) write_tasks(0, group * parts_, (group + 1) * parts_);
+      });
+    }
+    if (reduces) parallel_shares(tasks, threads_, reduce_tasks);
+    for (int64_t group = 0; group < groups_; ++group) finish_group(group);
+    if (writes) parallel_shares(tasks, threads_, write_tasks);
+  }
+
+ private:
+  static constexpr int64_t kTilePixels = ChannelsLast ? 256 : 256 * kLanes;  // 256 additions per lane
+  static constexpr int64_t kPadding = 4096 / sizeof(Vector);  // keeps threads off each other's cache lines
+
+  int64_t first_tile(int64_t task) const { return task * tiles_ / parts_; }
+
+  Tile tile_at(int64_t index) const {
+    const int64_t image = index % tiles_ / tiles_per_image_ * tile_images_, piece = index % tiles_per_image_;
+    const int64_t pixel = piece * kTilePixels;
+    return {image, index / tiles_, pixel, std::min(tile_images_, images_ - image),
+            std::min(kTilePixels, pixels_ - pixel)};
+  }
+
+  int64_t images_, pixels_, groups_, width_, tile_images_, tiles_per_image_, tiles_, parts_;
+  int threads_;
+};
+
+}  // namespace yk::YK_ISA

@@ -1,0 +1,35 @@
+// The two layouts of a feature map, as ops/layout.py hands them over. Either may be a slice of channels.
+//
+// Planar (NCHW): each channel of each image is one contiguous run of pixels.
+// Channels-last (NHWC): each pixel is one contiguous run of channels, and all pixels are equally far apart.
+#pragma once
+
+#include "tensor.h"
+
+namespace yk::YK_ISA {
+
+template <class Element>
+struct FeatureMap {
+  Element* data;
+  int64_t images, channels, pixels;              // pixels per image
+  int64_t image_step, channel_step, pixel_step;  // in elements
+
+  // PyTorch leaves the stride of an axis of size one arbitrary, so the steps come from the other axes.
+  FeatureMap(const Tensor& map, bool channels_last)
+      : data(map.as<Element>()),
+        images(map.shape[0]),
+        channels(map.shape[1]),
+        pixels(map.shape[2] * map.shape[3]),
+        image_step(map.stride[0]),
+        channel_step(channels_last ? 1 : map.stride[1]),
+        pixel_step(channels_last ? map.stride[map.shape[3] > 1   ? 3
+                                              : map.shape[2] > 1 ? 2
+                                                                 : 0]
+                                 : 1) {}
+
+  YK_INLINE Element* at(int64_t image, int64_t channel, int64_t pixel) const {
+    return data + image * image_step + channel * channel_step + pixel * pixel_step;
+  }
+};
+
+}  // namespace yk::YK_ISA

@@ -1,0 +1,203 @@
+// A register of floats, and its loads and stores. Every file in cpu/ is compiled once per instruction set,
+// with YK_ISA naming the namespace. Intrinsics appear only here, each beside a portable form.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "tensor.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define YK_LAMBDA __attribute__((always_inline))
+
+namespace yk::YK_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vector = float __attribute__((vector_size(4 * kLanes)));
+using Ints = IntOf<Vector>;
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+// Calls body(Element{}) with the C++ type of a floating-point dtype.
+template <class Body>
+void with_element_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::float32) return body(float{});
+  return dtype == Dtype::float16 ? body(Float16{}) : body(BFloat16{});
+}
+
+YK_INLINE Vector lane_numbers() {
+  Vector numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+YK_INLINE Vector first_lanes(Vector values, int count) {
+  return count == kLanes ? values : lane_numbers() < static_cast<float>(count) ? values : Vector{};
+}
+
+YK_INLINE float sum_of(Vector values) {
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];
+  }
+  return values[0];
+}
+
+// Bit i is set where lane i of a comparison holds.
+YK_INLINE unsigned lane_bits(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(bit_cast<__m512i>(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(bit_cast<__m256>(mask));
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane] & (1 << lane);
+  return bits;
+#endif
+}
+
+// The first `count` lanes of a register, from and to memory. Nothing past them is touched; loads give zeros.
+template <class Register>
+YK_INLINE Register load_lanes(const void* from, int count) {
+  Register lanes{};
+  if (count == kLanes) {
+    memcpy(&lanes, from, sizeof lanes);
+    return lanes;
+  }
+#ifdef __AVX512F__
+  if constexpr (sizeof lanes == 64) return bit_cast<Register>(_mm512_maskz_loadu_ps((1 << count) - 1, from));
+  if constexpr (sizeof lanes == 32)
+    return bit_cast<Register>(_mm256_maskz_loadu_epi16((1 << count) - 1, from));
+#endif
+  memcpy(&lanes, from, count * (sizeof lanes / kLanes));
+  return lanes;
+}
+
+template <class Register>
+YK_INLINE void store_lanes(void* to, Register lanes, int count) {
+  if (count == kLanes) {
+    memcpy(to, &lanes, sizeof lanes);
+    return;
+  }
+#ifdef __AVX512F__
+  if constexpr (sizeof lanes == 64)
+    return _mm512_mask_storeu_ps(to, (1 << count) - 1, bit_cast<__m512>(lanes));
+  if constexpr (sizeof lanes == 32)
+    return _mm256_mask_storeu_epi16(to, (1 << count) - 1, bit_cast<__m256i>(lanes));
+#endif
+  memcpy(to, &lanes, count * (sizeof lanes / kLanes));
+}
+
+// Lane-wise integer conversions. GCC splits the portable ones into halves on x86.
+template <class Narrow>
+YK_INLINE Ints to_ints(Narrow lanes) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof lanes == 32) return bit_cast<Ints>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(lanes)));
+  if constexpr (sizeof lanes == 16) return bit_cast<Ints>(_mm512_cvtepu8_epi32(bit_cast<__m128i>(lanes)));
+#elif defined(__AVX2__)
+  if constexpr (sizeof lanes == 16) return bit_cast<Ints>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(lanes)));
+  if constexpr (sizeof lanes == 8) {
+    return bit_cast<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(lanes))));
+  }
+#endif
+  return __builtin_convertvector(lanes, Ints);
+}
+
+template <class Half>
+YK_INLINE Vector widen(Shorts halves) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Half, Float16>) return _mm512_cvtph_ps(bit_cast<__m256i>(halves));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Half, Float16>) return _mm256_cvtph_ps(bit_cast<__m128i>(halves));
+#endif
+  return Half::template widen<Vector>(to_ints(halves));
+}
+
+template <class Half>
+YK_INLINE Shorts narrow(Vector values) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Half, Float16>) return bit_cast<Shorts>(_mm512_cvtps_ph(values, 0));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Half, Float16>) return bit_cast<Shorts>(_mm256_cvtps_ph(values, 0));
+#endif
+  return __builtin_convertvector(Half::narrow(values), Shorts);
+}
+
+template <class Element>
+YK_INLINE Vector load(const Element* from, int count = kLanes) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return load_lanes<Vector>(from, count);
+  } else {
+    return widen<Element>(load_lanes<Shorts>(from, count));
+  }
+}
+
+template <class Element>
+YK_INLINE void store(Element* to, Vector values, int count = kLanes) {
+  if constexpr (std::is_same_v<Element, float>) {
+    store_lanes(to, values, count);
+  } else {
+    store_lanes(to, narrow<Element>(values), count);
+  }
+}
+
+template <class Element>
+YK_INLINE Vector load_strided(const Element* from, int64_t stride, int count) {
+  if (stride == 1) return load(from, count);
+  Element packed[kLanes] = {};
+  for (int lane = 0; lane < count; ++lane) packed[lane] = from[lane * stride];
+  return load(packed);
+}
+
+template <class Element>
+YK_INLINE void store_strided(Element* to, int64_t stride, Vector values, int count) {
+  if (stride == 1) return store(to, values, count);
+  Element packed[kLanes];
+  store(packed, values);
+  for (int lane = 0; lane < count; ++lane) to[lane * stride] = packed[lane];
+}
+
+// Calls body(index, count) for each register's worth of [begin, end), with a constant count for whole ones.
+template <class Body>
+YK_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
+  for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
+  if (begin < end) body(begin, static_cast<int>(end - begin));
+}
+
+// a[First], b[First], a[First + 1], b[First + 1], ...
+template <int First, int... Lane>
+YK_INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+// Reads the registers as one row-major matrix of `Rows` rows and transposes it, by log2(Rows) riffles.
+template <int Rows, int Registers>
+YK_INLINE void transpose(Vector (&matrix)[Registers]) {
+  if constexpr (Rows > 1) {
+    constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+    Vector riffled[Registers];
+#pragma GCC unroll 16
+    for (int i = 0; i < Registers / 2; ++i) {
+      riffled[2 * i] = interleave<0>(matrix[i], matrix[i + Registers / 2], kAll);
+      riffled[2 * i + 1] = interleave<kLanes / 2>(matrix[i], matrix[i + Registers / 2], kAll);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Registers; ++i) matrix[i] = riffled[i];
+    transpose<Rows / 2>(matrix);
+  }
+}
+
+}  // namespace yk::YK_ISA

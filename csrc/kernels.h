@@ -1,0 +1,78 @@
+// The entry points. Each back end defines them in a namespace of its own: one per CPU instruction set,
+// and `cuda`. Python allocates every output, and the kernels fill them.
+#pragma once
+
+#include <optional>
+
+#include "math/activation.h"
+#include "math/loss.h"
+
+namespace yk {
+
+using Stream = uintptr_t;  // a cudaStream_t of the current device; unused on the CPU
+
+// Boxes are contiguous (pairs, 4), `iou` and `grad_iou` are (pairs,), and all have one dtype.
+using BoxIouForward = void(const Tensor& first, const Tensor& second, const Tensor& iou, IouKind, BoxFormat,
+                           Stream);
+using BoxIouBackward = void(const Tensor& first, const Tensor& second, const Tensor& grad_iou,
+                            const Tensor& grad_first, IouKind, BoxFormat, Stream);
+
+// With `pad`, the slots past each level's count are zeroed.
+using BuildTargets = void(const Matching&, bool pad, Stream);
+
+// `loss`, `parts`, `balance` and `grad_loss` are contiguous float32. Gradients are dense, in any axis order.
+using LossForward = void(const Loss&, const Tensor& balance, const Tensor& loss, const Tensor& parts, Stream);
+using LossBackward = void(const Loss&, const Tensor& grad_loss, const Levels& gradients, Stream);
+
+// Feature maps are (images, channels, height, width), with one dtype and layout per call: see cpu/layout.h.
+// Per-channel tensors are contiguous, of any floating-point dtype, and optional.
+struct Normalization {
+  Tensor weight, bias, mean, variance;
+  float epsilon;
+  Activation activation;
+};
+
+struct RunningStatistics {
+  Tensor mean, variance, batches;
+  float momentum;
+};
+
+// With `running`, first sets the mean and variance to the batch's, and updates what `running` holds.
+// Then, if there is an `out`, which may be x itself, fills it with activation(normalized x) + residual.
+using BatchNormForward = void(const Tensor& x, const Tensor& residual, const Tensor& out, bool channels_last,
+                              const Normalization&, const std::optional<RunningStatistics>& running);
+
+// With `reduce`, first fills the float32 `grad_weight` and `grad_bias`. Then fills `grad_x`, if there is
+// one. `count` is how many values per channel gave the mean and variance, or 0 if they are constants.
+using BatchNormBackward = void(const Tensor& x, const Tensor& grad_out, const Tensor& grad_x,
+                               bool channels_last, const Normalization&, bool reduce,
+                               const Tensor& grad_weight, const Tensor& grad_bias, int64_t count);
+
+// `out` holds x and one pool per kernel size, each of the one before it if `chained`, otherwise of x.
+// `positions` is optional: one byte per pooled value, with the channels rounded up to a multiple of 16.
+using PoolForward = void(const Tensor& x, const Tensor& out, const Tensor& positions, bool channels_last,
+                         const std::vector<int>& kernel_sizes, bool chained);
+using PoolBackward = void(const Tensor& grad_out, const Tensor& grad_x, const Tensor& positions,
+                          bool channels_last, const std::vector<int>& kernel_sizes, bool chained);
+
+#define YK_DETECTION_KERNELS       \
+  BoxIouForward box_iou_forward;   \
+  BoxIouBackward box_iou_backward; \
+  BuildTargets build_targets;      \
+  LossForward loss_forward;        \
+  LossBackward loss_backward;
+
+#define YK_LAYER_KERNELS                 \
+  BatchNormForward batch_norm_forward;   \
+  BatchNormBackward batch_norm_backward; \
+  PoolForward pool_forward;              \
+  PoolBackward pool_backward;
+
+// clang-format off
+namespace baseline { YK_DETECTION_KERNELS YK_LAYER_KERNELS }
+namespace avx2 { YK_DETECTION_KERNELS YK_LAYER_KERNELS }
+namespace avx512 { YK_DETECTION_KERNELS YK_LAYER_KERNELS }
+namespace cuda { YK_DETECTION_KERNELS }
+// clang-format on
+
+}  // namespace yk
