@@ -1,0 +1,28 @@
+"""Every query of a GPU that the kernels make, so that they can also run and compile without one."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def launch(function: Callable[..., Any], device: torch.device, *arguments: Any) -> Any:
+    """Call `function(*arguments, stream)` with `device` current, and its current stream as a raw handle."""
+    if device.type != "cuda":
+        return function(*arguments, 0)
+    index = device.index
+    if index == torch._C._cuda_getDevice():
+        return function(*arguments, torch._C._cuda_getCurrentRawStream(index))
+    with torch.cuda.device(index):
+        return function(*arguments, torch._C._cuda_getCurrentRawStream(index))
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """Launches that are planned for any other device, such as `meta`, get an H100's."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,60 @@
+"""Finds the back ends that this installation has, and says how to mend one that it lacks."""
+
+import importlib
+import os
+from types import ModuleType
+from typing import NamedTuple
+
+import torch  # noqa: F401  (first, so that the extension shares its OpenMP runtime)
+
+INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
+
+_REINSTALL = "`pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder"
+
+
+class Backend(NamedTuple):
+    name: str
+    kernels: ModuleType | None
+    """None stands for the reference."""
+    problem: str = ""
+    """Why a faster back end is not in use, and how to mend that."""
+
+
+REFERENCE = Backend("reference", None)
+
+
+def missing(problem: str) -> Backend:
+    return REFERENCE._replace(problem=problem)
+
+
+def _native(names: tuple[str, ...], title: str, absence: str) -> Backend:
+    try:
+        core = importlib.import_module("yolo_kernels._C")
+    except ImportError as error:
+        return missing(f"the native extension did not load ({error}). Install GCC, then run {_REINSTALL}")
+    for name in names:
+        if hasattr(core, name):
+            return Backend(title.format(name), getattr(core, name))
+    return missing(absence)
+
+
+def cpu(instruction_set: str | None = None) -> Backend:
+    """The C++ kernels for one instruction set: by default YOLO_KERNELS_ISA, or the widest that runs here."""
+    wanted = instruction_set or os.environ.get("YOLO_KERNELS_ISA")
+    names = tuple(name for name in INSTRUCTION_SETS if name == wanted or not wanted)
+    absence = f"YOLO_KERNELS_ISA is {wanted!r}, not one of {INSTRUCTION_SETS} that runs here. Unset it"
+    return _native(names, "C++ ({})", absence)
+
+
+def cuda() -> Backend:
+    absence = (
+        f"the extension was built without nvcc. Put nvcc on PATH, or set CUDA_HOME, then run {_REINSTALL}"
+    )
+    return _native(("cuda",), "CUDA C++", absence)
+
+
+def triton() -> Backend:
+    try:
+        return Backend("Triton", importlib.import_module("yolo_kernels.kernels.triton"))
+    except ImportError as error:
+        return missing(f"Triton did not load ({error}). Install a CUDA build of torch, which brings it")

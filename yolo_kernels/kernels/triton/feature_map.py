@@ -1,0 +1,54 @@
+"""Addresses in a feature map of either layout (see ops/layout.py), as [pixel, channel] tiles.
+
+One number, the *step*, tells a slice of channels from a dense map: the distance between pixels in
+channels-last, and between images in the planar layout.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def describe(
+    shape: tuple[int, ...], channels_last: bool, **strides: tuple[int, ...] | None
+) -> dict[str, Any]:
+    """The scalar arguments that `tile_pointers` needs, with a `<name>_step` for each map's strides."""
+    _, channels, height, width = shape
+    axis = (3 if width > 1 else 2 if height > 1 else 0) if channels_last else 0
+    steps = {f"{name}_step": stride[axis] if stride else 0 for name, stride in strides.items()}
+    # Triton learns only whether 16 divides an argument, and would read 24 channels two bytes at a time.
+    alignment = math.gcd(8, channels if channels_last else height * width, *steps.values())
+    return dict(steps, pixels=height * width, CHANNELS=channels, CHANNELS_LAST=channels_last, ALIGN=alignment)
+
+
+@triton.jit
+def aligned(value, ALIGN: tl.constexpr):
+    """`value` itself, in a form that tells the compiler that ALIGN divides it."""
+    return value // ALIGN * ALIGN
+
+
+@triton.jit
+def tile_pointers(
+    base, step, pixels, image, pixel, channel, CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr
+):
+    image, pixel, channel = image.to(tl.int64), pixel.to(tl.int64)[:, None], channel.to(tl.int64)[None, :]
+    if CHANNELS_LAST:
+        offsets = (image * pixels + pixel) * aligned(step, ALIGN) + channel
+    else:
+        offsets = image * aligned(step, ALIGN) + channel * aligned(pixels, ALIGN) + pixel
+    return base + offsets
+
+
+@triton.jit
+def tile_mask(
+    pixels, pixel, channel, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr
+):
+    if not CHANNELS_LAST:
+        pixels = aligned(pixels, ALIGN)
+    return (pixel < pixels)[:, None] & (channel < CHANNELS)[None, :]

@@ -1,0 +1,21 @@
+"""The fused ops. Each checks its arguments, picks a back end, allocates, and has a hand-derived backward."""
+
+from ..reference.build_targets import Matches
+from ..reference.detection_loss import LossOptions
+from .batch_norm_act import batch_norm_act, conv_bn_act
+from .box_iou import box_iou
+from .build_targets import build_targets
+from .detection_loss import detection_loss
+from .pool import spp_pool, sppf_pool
+
+__all__ = [
+    "LossOptions",
+    "Matches",
+    "batch_norm_act",
+    "box_iou",
+    "build_targets",
+    "conv_bn_act",
+    "detection_loss",
+    "spp_pool",
+    "sppf_pool",
+]

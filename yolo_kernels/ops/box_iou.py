@@ -1,0 +1,68 @@
+"""IoU, GIoU, DIoU and CIoU of paired boxes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import loading
+from ..kernels.devices import launch
+from ..reference import box_iou as reference
+from .checks import check_first_order, check_floating, index_of
+from .dispatch import Op, sample_values, with_gradients
+
+
+def box_iou(a: Tensor, b: Tensor, kind: str = "ciou", fmt: str = "xywh") -> Tensor:
+    """The overlap of each box in `a` with its partner in `b`: (..., 4) and (..., 4) broadcast to (...).
+
+    `kind` is "iou", "giou", "diou" or "ciou", and `fmt` is "xywh" (centre and size) or "xyxy" (corners).
+    The result is differentiable in both arguments, and stays finite when a box collapses.
+    """
+    settings = index_of("kind", kind, reference.KINDS), index_of("fmt", fmt, reference.FORMATS)
+    check_floating("a", a)
+    check_floating("b", b, a.device)
+    if a.shape[-1:] != (4,) or b.shape[-1:] != (4,):
+        raise ValueError(f"boxes must be (..., 4), not {tuple(a.shape)} and {tuple(b.shape)}")
+    if a.shape != b.shape:
+        a, b = torch.broadcast_tensors(a, b)
+    if a.dtype != b.dtype:
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        a, b = a.to(dtype), b.to(dtype)
+    kernels = OP.kernels(a)
+    if kernels is None:
+        return reference.box_iou(a, b, kind, fmt)
+    return BoxIou.apply(a.contiguous(), b.contiguous(), kernels, settings)
+
+
+class BoxIou(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, kernels: Any, settings: tuple[int, int]) -> Tensor:
+        iou = a.new_empty(a.shape[:-1])
+        launch(kernels.box_iou_forward, a.device, a.view(-1, 4), b.view(-1, 4), iou.view(-1), *settings)
+        ctx.save_for_backward(a, b)
+        ctx.settings = kernels, settings
+        return iou
+
+    @staticmethod
+    def backward(ctx: Any, grad_iou: Tensor) -> tuple[Tensor | None, ...]:
+        check_first_order("box_iou")
+        kernels, settings = ctx.settings
+        a, b = ctx.saved_tensors
+        grad_iou = grad_iou.contiguous().view(-1)
+
+        def gradient(first: Tensor, second: Tensor) -> Tensor:
+            result = first.new_empty(first.shape)
+            pairs = first.reshape(-1, 4).contiguous(), second.reshape(-1, 4).contiguous()
+            launch(kernels.box_iou_backward, first.device, *pairs, grad_iou, result.view(-1, 4), *settings)
+            return result
+
+        needs_a, needs_b, _, _ = ctx.needs_input_grad
+        return gradient(a, b) if needs_a else None, gradient(b, a) if needs_b else None, None, None
+
+
+def _sample(device: torch.device) -> list[Tensor]:
+    a, b = boxes = (sample_values(device, 2, 300, 4) + 0.1).requires_grad_()
+    return with_gradients(box_iou(a, b), boxes)
+
+
+OP = Op("box_iou", loading.cuda, _sample)

@@ -1,0 +1,76 @@
+"""Target building: every level, anchor and neighbouring cell in one call."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels import loading
+from ..kernels.arguments import MatchRule
+from ..kernels.devices import launch
+from ..reference import build_targets as reference
+from ..reference.build_targets import Matches
+from .dispatch import Op, sample_values
+from .target_checks import check_rows, check_shapes, readable, status_for
+
+_LARGEST_INDEX = 2**24  # float32 holds every whole number up to here
+
+
+def build_targets(
+    targets: Tensor,
+    anchors: Tensor,
+    grid_sizes: Sequence[Sequence[int]],
+    batch_size: int,
+    num_classes: int,
+    anchor_t: float = 4.0,
+    classic: bool = False,
+) -> Matches:
+    """Match targets to anchors and cells, in upstream's order, with no host synchronisation.
+
+    Args:
+        targets: (rows, 6): image, class and a normalised xywh box. Rows of zeros match nothing.
+        anchors: (levels, anchors, 2), in each level's grid units.
+        grid_sizes: Each level's (height, width).
+        batch_size: The bound on image indices.
+        num_classes: The bound on classes.
+        anchor_t: An anchor matches a box whose sides are within this factor of its own.
+        classic: YOLOv3's rule instead: on each level, the centre cell and the best anchor.
+
+    Raises:
+        ValueError: A row is bad. On a GPU it is skipped, and a later call raises.
+    """
+    check_shapes(targets, anchors, len(grid_sizes), None)
+    for size in (*grid_sizes, (batch_size, num_classes)):
+        if len(size) != 2 or not (0 < size[0] <= _LARGEST_INDEX and 0 < size[1] <= _LARGEST_INDEX):
+            raise ValueError(
+                f"each grid size, and (batch_size, num_classes), must be two integers from 1 to "
+                f"{_LARGEST_INDEX}, not {tuple(size)}"
+            )
+    targets, anchors = readable(targets), readable(anchors)
+    kernels = OP.kernels(targets)
+    if kernels is None:
+        check_rows(targets, batch_size, num_classes)
+        return reference.build_targets(targets, anchors, grid_sizes, anchor_t, classic)
+
+    device = targets.device
+    status = status_for(device)
+    status.before_launch()
+    matches = reference.allocate_matches(targets, anchors)
+    rule = MatchRule(batch_size, num_classes, anchor_t, classic)
+    launch(kernels.build_targets, device, targets, anchors, grid_sizes, rule, *matches, status.tensor)
+    status.after_launch(targets)
+    return matches
+
+
+def sample_targets(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Targets for two images and three classes, and anchors for two levels."""
+    targets = sample_values(device, 40, 6)
+    targets[:, 0], targets[:, 1] = (2 * targets[:, 0]).floor(), (3 * targets[:, 1]).floor()
+    return targets, 1 + 3 * sample_values(device, 2, 3, 2)
+
+
+def _sample(device: torch.device) -> Matches:
+    return build_targets(*sample_targets(device), [(6, 8), (3, 4)], 2, 3)
+
+
+OP = Op("build_targets", loading.cuda, _sample)

@@ -1,0 +1,148 @@
+"""The whole detection loss: target building, decode, IoU, and objectness and class BCE."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import loading
+from ..kernels.devices import launch
+from ..reference import detection_loss as reference
+from ..reference.box_iou import KINDS
+from ..reference.detection_loss import LossOptions
+from .build_targets import sample_targets
+from .checks import check_first_order, check_floating, index_of
+from .dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
+from .target_checks import INDEX_LIMIT, check_rows, check_shapes, readable, status_for
+
+
+def default_balance(levels: int) -> list[float]:
+    """Upstream's weights for each level's objectness loss."""
+    return [4.0, 1.0, 0.4] if levels == 3 else [4.0, 1.0, 0.25, 0.06, 0.02][:levels]
+
+
+def detection_loss(
+    predictions: Sequence[Tensor],
+    targets: Tensor,
+    anchors: Tensor,
+    options: LossOptions = LossOptions(),  # noqa: B008
+    balance: Sequence[float] | Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The loss times the batch size, shape (1,), and its detached box, objectness and class parts, (3,).
+
+    Args:
+        predictions: Each level's (batch, anchors, height, width, 5 + classes) logits, with any strides.
+        targets: (rows, 6): image, class and a normalised xywh box. Rows of zeros match nothing.
+        anchors: (levels, anchors, 2), in each level's grid units.
+        options: The gains and other settings.
+        balance: Each level's objectness weight. Autobalancing updates it, and so needs a float32 tensor.
+
+    Raises:
+        ValueError: A row of `targets` is bad. On a GPU it is skipped, and a later call raises.
+    """
+    _check(predictions, targets, anchors)
+    kind = index_of("iou", options.iou, KINDS)
+    first = predictions[0]
+    balance = _balance_tensor(balance, len(predictions), options, first.device)
+    kernels = OP.kernels(first)
+    if kernels is None or any(logits.dtype not in KERNEL_DTYPES for logits in predictions):
+        check_rows(targets, first.shape[0], first.shape[4] - 5)
+        return reference.detection_loss(predictions, targets, anchors, balance, options)
+    settings = (*options[:9], kind, *options[10:])
+    return DetectionLoss.apply(
+        (kernels, readable(targets), readable(anchors), settings, balance), *predictions
+    )
+
+
+def _check(predictions: Sequence[Tensor], targets: Tensor, anchors: Tensor) -> None:
+    if not isinstance(predictions, list | tuple) or not all(isinstance(p, Tensor) for p in predictions):
+        raise TypeError(
+            "predictions must be a list of each level's logits. A model in evaluation mode returns "
+            "(decoded, logits): pass the second"
+        )
+    device = predictions[0].device if predictions else None
+    check_shapes(targets, anchors, len(predictions), device)
+    first = predictions[0].shape
+    for level, logits in enumerate(predictions):
+        check_floating(f"predictions[{level}]", logits, device)
+        shape = logits.shape
+        if len(shape) != 5 or shape[1] != anchors.shape[1] or shape[4] < 6 or 0 in shape:
+            wanted = f"(batch, {anchors.shape[1]}, height, width, 5 + classes)"
+            raise ValueError(f"predictions[{level}] must be {wanted} and not empty, but is {tuple(shape)}")
+        if (shape[0], shape[4]) != (first[0], first[4]):
+            raise ValueError(
+                f"predictions differ in batch size or classes: {tuple(first)} and {tuple(shape)}"
+            )
+        if logits.numel() // shape[4] > INDEX_LIMIT:
+            raise ValueError(f"predictions[{level}] has more than {INDEX_LIMIT} cells")
+
+
+@functools.cache
+def _constant_on_gpu(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Copied once, since a copy synchronises, and never freed, since a CUDA graph may hold its address."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def _balance_tensor(
+    balance: Sequence[float] | Tensor | None, levels: int, options: LossOptions, device: torch.device
+) -> Tensor:
+    if options.autobalance_level >= levels:
+        raise ValueError(f"autobalance_level is {options.autobalance_level}, but there are {levels} levels")
+    if not isinstance(balance, Tensor):
+        if options.autobalance_level >= 0:
+            raise TypeError("autobalancing updates the balance in place, so it must be a tensor")
+        values = tuple(default_balance(levels) if balance is None else balance)[:levels]
+        make = _constant_on_gpu if device.type == "cuda" else _constant_on_gpu.__wrapped__
+        balance = make(values, device)
+    check_floating("balance", balance, device)
+    if balance.shape != (levels,) or balance.dtype != torch.float32 or not balance.is_contiguous():
+        raise ValueError(f"balance must be {levels} contiguous float32 weights, one per level, not {balance}")
+    return balance
+
+
+class DetectionLoss(torch.autograd.Function):
+    """Keeps the logits and a workspace of eight bytes per cell and sixty per possible match."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *predictions: Tensor) -> tuple[Tensor, Tensor]:
+        kernels, targets, anchors, settings, balance = call
+        device = targets.device
+        status = status_for(device)
+        status.before_launch()
+        size = kernels.loss_workspace_bytes(predictions, targets, anchors)
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        loss, parts = balance.new_empty(1), balance.new_empty(3)
+        problem = predictions, targets, anchors, settings, workspace
+        launch(kernels.loss_forward, device, *problem, balance, loss, parts, status.tensor)
+        status.after_launch(targets)
+        if settings[-1] >= 0:
+            torch.autograd.graph.increment_version(balance)
+        ctx.save_for_backward(workspace, *predictions)
+        # Backward reads only the shapes of targets and anchors, so the caller may overwrite them before it.
+        ctx.settings = kernels, targets.detach(), anchors.detach(), settings
+        ctx.mark_non_differentiable(parts)
+        ctx.set_materialize_grads(False)
+        return loss, parts
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        check_first_order("detection_loss")
+        workspace, *predictions = ctx.saved_tensors
+        if grad_loss is None:
+            return (None,) * (1 + len(predictions))
+        kernels, targets, anchors, settings = ctx.settings
+        gradients = [torch.empty_like(logits) for logits in predictions]
+        problem = predictions, targets, anchors, settings, workspace
+        launch(kernels.loss_backward, workspace.device, *problem, grad_loss, gradients)
+        return None, *gradients
+
+
+def _sample(device: torch.device) -> list[Tensor]:
+    levels = [(4 * sample_values(device, 2, 3, size, size + 1, 8) - 2).requires_grad_() for size in (6, 3)]
+    loss, parts = detection_loss(levels, *sample_targets(device))
+    return [*with_gradients(loss, *levels), parts]
+
+
+OP = Op("detection_loss", loading.cuda, _sample)

@@ -1,0 +1,125 @@
+"""Chooses the back end for each call."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from ..kernels import devices, loading
+from ..kernels.loading import REFERENCE, Backend
+
+KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+
+
+class _Override(threading.local):
+    backend: Backend | None = None
+
+
+_override = _Override()
+_reported: set[str] = set()
+
+
+@contextlib.contextmanager
+def use(backend: Backend) -> Iterator[None]:
+    """Run this thread's ops on one back end, whatever their tensors' device."""
+    previous, _override.backend = _override.backend, backend
+    try:
+        yield
+    finally:
+        _override.backend = previous
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether something is recording or transforming PyTorch's operators, and would miss a kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN_TYPES
+        or torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
+        or forward_ad._current_level >= 0
+    )
+
+
+class Op:
+    """An op's back ends.
+
+    `sample(device)` runs the op on a small fixed input, and returns its outputs and gradients. A GPU kernel
+    must match the reference on it before it is first used on a device.
+    """
+
+    registry: dict[str, "Op"] = {}  # noqa: RUF012
+
+    def __init__(
+        self, name: str, load_gpu: Callable[[], Backend], sample: Callable[[torch.device], Sequence[Tensor]]
+    ) -> None:
+        self.name, self.load_gpu, self.sample = name, load_gpu, sample
+        self._chosen: dict[torch.device, Backend] = {}
+        Op.registry[name] = self
+
+    def kernels(self, tensor: Tensor) -> Any:
+        """The kernels for a call on `tensor`, or None for the reference."""
+        if is_traced(tensor) or tensor.dtype not in KERNEL_DTYPES:
+            return None
+        backend = _override.backend or self._chosen.get(tensor.device) or self.backend(tensor.device)
+        if backend.problem:
+            self._report(backend.problem)
+        return backend.kernels
+
+    def backend(self, device: torch.device) -> Backend:
+        if device in self._chosen:
+            return self._chosen[device]
+        backend = {"cpu": loading.cpu, "cuda": self.load_gpu}.get(device.type, lambda: REFERENCE)()
+        if device.type == "cuda" and backend.kernels:
+            if devices.is_capturing(device):
+                return backend  # the check synchronises, so it waits for a call outside the graph
+            backend = self.verified(backend, device)
+        self._chosen[device] = backend
+        return backend
+
+    def verified(self, backend: Backend, device: torch.device) -> Backend:
+        """`backend` if it runs and agrees with the reference, otherwise the reference and the reason."""
+
+        def results(candidate: Backend) -> list[Tensor]:
+            with use(candidate), torch.autograd.set_multithreading_enabled(False):
+                return [tensor.detach().cpu() for tensor in self.sample(device)]
+
+        # A new thread has none of the caller's autocast, inference mode or saved-tensor hooks.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                actual, expected = thread.map(results, (backend, REFERENCE))
+                torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                advice = "Check that the driver suits torch's CUDA version and that a C compiler is installed"
+                return loading.missing(f"the {backend.name} kernel of {self.name} failed ({error}). {advice}")
+        return backend
+
+    @staticmethod
+    def _report(problem: str) -> None:
+        if os.environ.get("YOLO_KERNELS_STRICT") == "1":
+            raise RuntimeError(f"YOLO_KERNELS_STRICT forbids the reference, but {problem}.")
+        if problem not in _reported:
+            _reported.add(problem)
+            warnings.warn(f"yolo_kernels is using slower plain PyTorch, because {problem}.", stacklevel=4)
+
+
+def sample_values(device: torch.device, *shape: int) -> Tensor:
+    """Values in [0, 1) that leave the global random state alone."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+
+def with_gradients(output: Tensor, *inputs: Tensor) -> list[Tensor]:
+    return [output, *torch.autograd.grad(output, inputs, sample_values(output.device, *output.shape))]

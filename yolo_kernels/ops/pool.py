@@ -1,0 +1,90 @@
+"""SPPF and SPP pooling: the pools and their concatenation in one op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import loading
+from ..kernels.arguments import POOL_CHANNEL_BLOCK, POOL_LARGEST_KERNEL
+from ..reference import pool as reference
+from .checks import check_feature_map, check_first_order
+from .dispatch import Op, sample_values, with_gradients
+from .layout import conform, memory_format, prefers_channels_last
+
+
+def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
+    """`x` and `repeats` max-pools of stride 1, each of the one before, concatenated along the channels.
+
+    As in PyTorch, a window's first maximum takes the gradient, or its last NaN.
+    """
+    if type(repeats) is not int or repeats < 1:
+        raise ValueError(f"repeats must be a positive integer, not {repeats!r}")
+    return _pool(x, (kernel_size,) * repeats, chained=True)
+
+
+def spp_pool(x: Tensor, kernel_sizes: Sequence[int] = (5, 9, 13)) -> Tensor:
+    """`x` and one max-pool of it per kernel size, with stride 1, concatenated along the channels."""
+    return _pool(x, tuple(kernel_sizes), chained=False)
+
+
+def _pool(x: Tensor, sizes: tuple[int, ...], chained: bool) -> Tensor:
+    check_feature_map("x", x)
+    if not sizes or any(type(size) is not int or size < 1 or size % 2 == 0 for size in sizes):
+        raise ValueError(f"kernel sizes must be odd positive integers, not {sizes}")
+    kernels = OP.kernels(x)
+    if kernels is None or max(sizes) > POOL_LARGEST_KERNEL or x.numel() == 0:
+        return reference.pool(x, sizes, chained)
+    if x.requires_grad and torch.is_grad_enabled():
+        return Pool.apply(x, kernels, sizes, chained)
+    return _forward(x, None, kernels, prefers_channels_last(x), sizes, chained)
+
+
+def _empty_map(like: Tensor, channels: int, channels_last: bool) -> Tensor:
+    images, _, height, width = like.shape
+    shape, layout = (images, channels, height, width), memory_format(channels_last)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+
+
+def _forward(
+    x: Tensor,
+    positions: Tensor | None,
+    kernels: Any,
+    channels_last: bool,
+    sizes: tuple[int, ...],
+    chained: bool,
+) -> Tensor:
+    out = _empty_map(x, x.shape[1] * (1 + len(sizes)), channels_last)
+    kernels.pool_forward(conform(x, channels_last), out, positions, channels_last, sizes, chained)
+    return out
+
+
+class Pool(torch.autograd.Function):
+    """Keeps one byte per pooled value, where PyTorch keeps the input and an int64."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernels: Any, sizes: tuple[int, ...], chained: bool) -> Tensor:
+        images, channels, height, width = x.shape
+        padded = channels + -channels % POOL_CHANNEL_BLOCK
+        positions = x.new_empty(len(sizes) * images * padded * height * width, dtype=torch.uint8)
+        ctx.save_for_backward(positions)
+        ctx.settings = settings = kernels, prefers_channels_last(x), sizes, chained
+        return _forward(x, positions, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        check_first_order("pooling")
+        kernels, channels_last, sizes, chained = ctx.settings
+        grad_x = _empty_map(grad_out, grad_out.shape[1] // (1 + len(sizes)), channels_last)
+        grad_out = conform(grad_out, channels_last)
+        kernels.pool_backward(grad_out, grad_x, *ctx.saved_tensors, channels_last, sizes, chained)
+        return grad_x, None, None, None
+
+
+def _sample(device: torch.device) -> list[Tensor]:
+    x = sample_values(device, 2, 9, 17, 24).permute(0, 3, 1, 2).requires_grad_()
+    return with_gradients(sppf_pool(x), x)
+
+
+OP = Op("pool", loading.triton, _sample)
