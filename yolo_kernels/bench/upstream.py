@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 import os
 import sys
 import tempfile
@@ -25,13 +26,14 @@ def load(name: str) -> ModuleType:
         YOLOv5_AUTOINSTALL="false",
         YOLO_CONFIG_DIR=str(settings),
         YOLOV5_CONFIG_DIR=str(settings),
-        YOLOv5_VERBOSE="false",
         YOLO_VERBOSE="false",
     )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return importlib.import_module(f"yolov5.{name}")
+            module = importlib.import_module(f"yolov5.{name}")
+        logging.getLogger("yolov5").setLevel(logging.WARNING)  # it prints every model that it builds
+        return module
     finally:
         sys.path[:] = path
         os.environ.clear()

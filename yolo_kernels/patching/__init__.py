@@ -1,0 +1,7 @@
+"""Everything that knows about other people's modules, ours among them."""
+
+from .compute_loss import ComputeLoss
+from .explanation import explain
+from .switching import patch, unpatch
+
+__all__ = ["ComputeLoss", "explain", "patch", "unpatch"]

@@ -1,0 +1,192 @@
+"""The blocks that have a fused form.
+
+Each `*_arguments` function reads a block's children afresh, and gives either an op's arguments or the reason
+why the block must run as written. Nothing is cached: children, hooks and weights all change after patching.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..kernels.arguments import POOL_LARGEST_KERNEL
+from .recognition import computes
+from .wrapping import Function, forward_of, has_hooks, is_switched_on, original
+
+_ACTIVATIONS = {
+    nn.SiLU: "silu",
+    nn.LeakyReLU: "leaky_relu",
+    nn.ReLU: "relu",
+    nn.Hardswish: "hardswish",
+    nn.Identity: "none",
+}
+
+
+def _obstacle(name: str, child: Any, types: Any) -> str | None:
+    """Why a child cannot be fused away."""
+    if type(child) not in types:
+        return f"{name} is a {type(child).__name__}"
+    if "forward" in child.__dict__:
+        return f"{name} has a forward of its own"
+    return f"{name} has hooks" if has_hooks(child) else None
+
+
+def _tensor(module: Any, store: dict[str, Any], name: str) -> Any:
+    """Skips the slow `Module.__getattr__`, except on DataParallel's replicas, which hold plain attributes."""
+    return store[name] if name in store else getattr(module, name)
+
+
+def _conv_arguments(block: Any, folded: bool) -> tuple[tuple[Any, ...], dict[str, Any]] | str:
+    children = block._modules
+    conv, act = children.get("conv"), children.get("act")
+    if reason := _obstacle("conv", conv, (nn.Conv2d,)) or _obstacle("act", act, _ACTIVATIONS):
+        return reason
+    if conv.padding_mode != "zeros":
+        return f"conv pads with {conv.padding_mode!r}"
+    conv_weight, conv_bias = (
+        _tensor(conv, conv._parameters, "weight"),
+        _tensor(conv, conv._parameters, "bias"),
+    )
+    options = {
+        "act": _ACTIVATIONS[type(act)],
+        "negative_slope": act.__dict__.get("negative_slope", 0.0),
+        "stride": conv.stride,
+        "padding": conv.padding,
+        "dilation": conv.dilation,
+        "groups": conv.groups,
+    }
+    if folded:
+        return (conv_weight, None, None, None, conv_bias), options
+
+    bn = children.get("bn")
+    if reason := _obstacle("bn", bn, (nn.BatchNorm2d,)):
+        return reason
+    if conv_bias is not None:
+        return "conv has a bias"
+    if bn.momentum is None:
+        return "bn keeps a cumulative average"
+    buffers, parameters = bn._buffers, bn._parameters
+    mean, variance = _tensor(bn, buffers, "running_mean"), _tensor(bn, buffers, "running_var")
+    if bn.training and bn.track_running_stats:
+        options["num_batches_tracked"] = _tensor(bn, buffers, "num_batches_tracked")
+    elif bn.training:
+        mean = variance = None
+    affine = _tensor(bn, parameters, "weight"), _tensor(bn, parameters, "bias")
+    return (conv_weight, mean, variance, *affine, bn.training or mean is None, bn.momentum, bn.eps), options
+
+
+def _run_conv(block: nn.Module, x: Tensor, arguments: Any, residual: Tensor | None = None) -> Tensor:
+    return ops.conv_bn_act(x, *arguments[0], residual=residual, **arguments[1])
+
+
+def _bottleneck_arguments(block: Any) -> Any:
+    if not block.add:
+        return "it has no shortcut to fuse"
+    last = block._modules.get("cv2")
+    fusion = fusion_of(forward_of(last)) if last is not None and is_switched_on(last) else None
+    if fusion is None or fusion.run is not _run_conv:
+        return "cv2 is not a patched Conv"
+    return "cv2 has hooks" if has_hooks(last) else fusion.arguments(last)
+
+
+def _run_bottleneck(block: Any, x: Tensor, arguments: Any) -> Tensor:
+    return _run_conv(block, block._modules["cv1"](x), arguments, residual=x)
+
+
+def _pool_size(name: str, pool: Any) -> int | str:
+    if reason := _obstacle(name, pool, (nn.MaxPool2d,)):
+        return reason
+    size = pool.kernel_size
+    settings = pool.stride, pool.padding, pool.dilation, pool.return_indices
+    if type(size) is not int or size % 2 == 0 or settings != (1, size // 2, 1, False):
+        return f"{name} is not a square pool that keeps the map's size"
+    return size if size <= POOL_LARGEST_KERNEL else f"{name} is wider than {POOL_LARGEST_KERNEL}"
+
+
+def _sppf_arguments(block: Any) -> Any:
+    return _pool_size("m", block.m)
+
+
+def _spp_arguments(block: Any) -> Any:
+    sizes = [_pool_size(f"m.{index}", pool) for index, pool in enumerate(block.m)]
+    return next((size for size in sizes if isinstance(size, str)), sizes or "it has no pools")
+
+
+def _sppf_pattern(self: Any, x: Any) -> Any:
+    maps = [self.cv1(x)]
+    for _ in range(3):
+        maps.append(self.m(maps[-1]))
+    return self.cv2(torch.cat(maps, 1))
+
+
+def _spp_pattern(self: Any, x: Any) -> Any:
+    x = self.cv1(x)
+    return self.cv2(torch.cat([x] + [pool(x) for pool in self.m], 1))
+
+
+class Fusion(NamedTuple):
+    title: str
+    op: str
+    pattern: Function
+    """What a method must compute, as `recognition.computes` judges it over `cases`."""
+    cases: tuple[dict[str, Any], ...]
+    arguments: Callable[[Any], Any]
+    run: Callable[..., Tensor]
+
+    def attempt(self, _: Function, block: nn.Module, x: Tensor) -> Tensor | str:
+        arguments = self.arguments(block) if x.dim() == 4 else "the input is not a batch of maps"
+        return arguments if type(arguments) is str else self.run(block, x, arguments)
+
+
+_FUSIONS = (
+    Fusion(
+        "conv_bn_act",
+        "batch_norm_act",
+        lambda self, x: self.act(self.bn(self.conv(x))),
+        ({},),
+        lambda block: _conv_arguments(block, folded=False),
+        _run_conv,
+    ),
+    Fusion(
+        "conv_bn_act, folded",
+        "batch_norm_act",
+        lambda self, x: self.act(self.conv(x)),
+        ({},),
+        lambda block: _conv_arguments(block, folded=True),
+        _run_conv,
+    ),
+    Fusion(
+        "shortcut in conv_bn_act",
+        "batch_norm_act",
+        lambda self, x: self.cv2(self.cv1(x)) + x if self.add else self.cv2(self.cv1(x)),
+        ({"add": True}, {"add": False}),
+        _bottleneck_arguments,
+        _run_bottleneck,
+    ),
+    Fusion(
+        "sppf_pool",
+        "pool",
+        _sppf_pattern,
+        ({},),
+        _sppf_arguments,
+        lambda block, x, size: block.cv2(ops.sppf_pool(block.cv1(x), size)),
+    ),
+    Fusion(
+        "spp_pool",
+        "pool",
+        _spp_pattern,
+        tuple({"m": range(pools)} for pools in (1, 3, 8)),
+        _spp_arguments,
+        lambda block, x, sizes: block.cv2(ops.spp_pool(block.cv1(x), sizes)),
+    ),
+)
+
+
+@functools.lru_cache(1024)
+def fusion_of(method: Function | None) -> Fusion | None:
+    if method is None:
+        return None
+    return next((f for f in _FUSIONS if computes(original(method), f.pattern, f.cases)), None)

@@ -1,0 +1,72 @@
+"""Runs a whole detector channels-last, which convolutions prefer, when nothing in it could tell.
+
+Only the input is converted; PyTorch's operators and ours keep the layout from there. Weights stay as they
+are, since upstream's `fuse()` fails on channels-last ones. A custom layer or a hook might call `.view` on
+its input, so with one of those the model keeps the layout that it is given.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .recognition import HARMLESS_NAMES, names_in
+from .wrapping import Function, has_hooks, original
+
+METHOD = "_forward_once"
+
+_TORCH_LAYERS = frozenset(
+    {
+        *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Upsample, nn.MaxPool2d, nn.ZeroPad2d),
+        *(nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.SyncBatchNorm),
+        *(nn.SiLU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.Mish),
+    }
+)
+
+# All that the known blocks, heads and layer loops mention. Detect's one view splits the channel axis, which
+# works in either layout, and its results are contiguous.
+_BLOCK_NAMES = HARMLESS_NAMES | set("add d conv bn act cv1 cv2 cv3 cv4 m shortcut".split())
+_HEAD_NAMES = HARMLESS_NAMES | set(
+    "m nl na nc no shape view reshape permute contiguous training export dynamic grid anchor_grid _make_grid "
+    "isinstance Segment split sigmoid stride anchors classic decode zip".split()
+)
+_LOOP_NAMES = HARMLESS_NAMES | set(
+    "model f i save type isinstance int select _profile_one_layer feature_visualization".split()
+)
+
+
+@functools.lru_cache(1024)
+def _mentions_only(function: Function | None, names: frozenset[str]) -> bool:
+    code = getattr(function and original(function), "__code__", None)
+    return code is not None and names_in(code) <= names
+
+
+def is_detector(module: nn.Module) -> bool:
+    layers = module._modules.get("model")
+    loop = getattr(type(module), METHOD, None)
+    return isinstance(layers, nn.Sequential) and len(layers) > 0 and _mentions_only(loop, _LOOP_NAMES)
+
+
+def obstacle(detector: Any) -> str | None:
+    """Why the detector must keep its input's layout."""
+    layers = detector.model
+    head, pending = layers[-1], [layers]
+    if not hasattr(head, "anchors"):
+        return "it does not end in a Detect"
+    while pending:
+        module = pending.pop()
+        if has_hooks(module):
+            return f"a {type(module).__name__} in it has hooks"
+        if type(module) not in _TORCH_LAYERS or "forward" in module.__dict__:
+            names = _HEAD_NAMES if module is head else _BLOCK_NAMES
+            if not _mentions_only(getattr(module.forward, "__func__", None), names):
+                return f"its {type(module).__name__} may depend on the layout"
+        pending += [child for child in module._modules.values() if child is not None]
+    return None
+
+
+def forward_channels_last(stock: Function, detector: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if x.dim() == 4 and obstacle(detector) is None:
+        x = x.contiguous(memory_format=torch.channels_last)
+    return stock(detector, x, *args, **kwargs)

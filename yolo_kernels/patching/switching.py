@@ -1,0 +1,39 @@
+"""`patch` and `unpatch`."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from . import layout
+from .blocks import fusion_of
+from .wrapping import SWITCH, wrap
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return list(model.named_modules())
+
+
+def patch(model: Model) -> Model:
+    """Make a model's Conv, Bottleneck, SPP and SPPF blocks run on the fused ops, in place, and return it.
+
+    Blocks are recognised by what they compute, not by their names, and the others are left alone. Modules,
+    parameters and state-dict keys stay as they are. `explain` tells what runs where.
+    """
+    for _, module in modules_of(model):
+        for name in ("forward", "forward_fuse"):
+            if fusion := fusion_of(getattr(type(module), name, None)):
+                wrap(module, name, fusion.attempt)
+        if layout.is_detector(module):
+            wrap(module, layout.METHOD, layout.forward_channels_last)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, in place, and return the model."""
+    for _, module in modules_of(model):
+        vars(module).pop(SWITCH, None)
+    return model
