@@ -4,9 +4,31 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.backends import DETECTION_BACKENDS, HAS_GPU, LAYER_BACKENDS, running_on
 from yolo_kernels.bench import upstream as upstream_package
 
 os.environ["YOLO_KERNELS_STRICT"] = "1"
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(params=LAYER_BACKENDS)
+def layer_device(request):
+    """Runs the test on each back end of the ops whose GPU kernel is in Triton."""
+    with running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=DETECTION_BACKENDS)
+def detection_device(request):
+    """Runs the test on each back end of the ops whose GPU kernel is in CUDA C++."""
+    with running_on(request.param) as device:
+        yield device
 
 
 @pytest.fixture(autouse=True)

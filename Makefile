@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+# Keeps freed memory in the process, so that neither side of a CPU benchmark pays for page faults.
+WARM_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
+
+.PHONY: build test lint format bench gpu-check
+
+# `yolov5` is the tests' oracle and the benchmarks' peer. Its own pins would replace torch's dependencies.
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "setuptools>=77,<81" wheel ninja pybind11
+	$(BIN)/pip install -q --no-build-isolation --editable ".[dev]"
+	$(BIN)/pip install -q --no-deps yolov5==7.0.14
+	test "$$(uname)" != Linux -o -d .venv/triton-3.6 || $(BIN)/pip install -q --no-deps --target .venv/triton-3.6 triton==3.6.0
+	touch $@
+
+build: .venv/ready
+	$(BIN)/python setup.py -q build_ext --inplace
+
+test: build lint
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: build
+	$(WARM_HEAP) $(BIN)/yolo-kernels bench $(ARGS)
+
+# Uses the Python at hand and installs nothing. PARTS picks some of: build tests sanitizer ops models.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(PARTS)

@@ -1,0 +1,81 @@
+"""The CUDA kernels on host threads: under the sanitizers, and counted."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import emulation
+from tests.support.backends import running_on
+from tests.support.tensors import random_targets
+from yolo_kernels import ComputeLoss, models
+from yolo_kernels.ops import target_checks
+
+SANITIZED_TESTS = (
+    "test_equals_the_reference or first_bad_row or crowded_cell or no_targets or broadcasting "
+    "or (test_dtypes_and_strides and channels_last)"
+)
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "runtime"), [("address,undefined", "libasan.so"), ("thread", "libtsan.so")]
+)
+def test_op_tests_pass_under_a_sanitizer(sanitizer, runtime):
+    emulation.build(sanitizer)
+    # The runtime intercepts C++ exceptions only if the C++ library is loaded with it.
+    preload = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in (runtime, "libstdc++.so")
+    ]
+    environment = os.environ | {
+        emulation.SANITIZER: sanitizer,
+        "LD_PRELOAD": " ".join(preload),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "OMP_NUM_THREADS": "1",
+    }
+    # TSan needs a fixed address space, which `setarch -R` gives.
+    command = [
+        "setarch",
+        "-R",
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qs",
+        "tests/ops",
+        "-k",
+        f"emulated and ({SANITIZED_TESTS})",
+    ]
+    result = subprocess.run(command, cwd=emulation.ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"\d\d passed", result.stdout)
+
+
+def test_the_loss_takes_seven_launches_and_no_other_operator():
+    loss = ComputeLoss(models.build("yolov5n", nc=3), autobalance=True)
+    levels = [torch.randn(2, 3, size, size, 8, requires_grad=True) for size in (8, 4, 2)]
+    targets, one = random_targets(10, 2, 3), torch.ones(1)
+    with running_on("emulated"):
+        loss(levels, targets)
+        before = emulation.launches()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            torch.autograd.grad(loss(levels, targets)[0], levels, one)
+    assert emulation.launches() - before == 7
+    operators = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert {name for name in operators if "empty" not in name} <= {"aten::detach", "aten::to"}
+
+
+def test_a_deferred_report_comes_with_the_next_call_and_only_once(monkeypatch):
+    status = target_checks.status_for(torch.device("cpu"))
+    monkeypatch.setattr(status, "deferred", True)
+    loss = ComputeLoss(models.build("yolov5n", nc=3))
+    levels, targets = [torch.randn(2, 3, size, size, 8) for size in (8, 4, 2)], random_targets(10, 2, 3)
+    targets[9, 0] = 1e6
+    with running_on("emulated"):
+        skipped = loss(levels, targets)
+        with pytest.raises(ValueError, match=r"row 9 of an earlier call.*image index"):
+            loss(levels, targets[:9])
+        torch.testing.assert_close(loss(levels, targets[:9]), skipped)

@@ -1,0 +1,74 @@
+"""The back ends that every op test runs on. A test fails unless it reaches a kernel."""
+
+import contextlib
+import importlib
+
+import pytest
+import torch
+
+from yolo_kernels.kernels import loading
+from yolo_kernels.ops import dispatch
+
+HAS_GPU = torch.cuda.is_available()
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+LAYER_BACKENDS = [*loading.INSTRUCTION_SETS, "interpreted", GPU]
+DETECTION_BACKENDS = [*loading.INSTRUCTION_SETS, "emulated", GPU]
+
+
+class Spy:
+    """Passes calls on to some back ends' kernels, and lists their names."""
+
+    def __init__(self, *kernels):
+        self.kernels, self.calls = kernels, []
+
+    def __getattr__(self, name):
+        function = next(getattr(module, name) for module in self.kernels if hasattr(module, name))
+        return lambda *args: self.calls.append(name) or function(*args)
+
+
+def interpreted():
+    if HAS_GPU:
+        pytest.skip("with a GPU, Triton compiles rather than interprets")
+    pytest.importorskip("triton")
+    importlib.import_module("tests.support.strict_interpreter")
+    return loading.triton().kernels
+
+
+def _kernels(name):
+    if name == "interpreted":
+        return [interpreted()]
+    if name == "emulated":
+        return [importlib.import_module("tests.support.emulation").kernels()]
+    if name == "gpu":
+        backends = [loading.triton(), loading.cuda()]
+        assert not any(backend.problem for backend in backends), backends
+        return [backend.kernels for backend in backends]
+    assert not loading.cpu("baseline").problem
+    return [loading.cpu(name).kernels or pytest.skip(f"this processor has no {name}")]
+
+
+@contextlib.contextmanager
+def running_on(name):
+    """Gives the device for the test's tensors."""
+    spy = Spy(*_kernels(name))
+    with dispatch.use(loading.Backend(name, spy)):
+        yield torch.device("cuda", 0) if name == "gpu" else torch.device("cpu")
+    assert spy.calls, "no kernel ran"
+
+
+@contextlib.contextmanager
+def cpu_calls():
+    """Gives the list of the CPU kernels called."""
+    spy = Spy(loading.cpu().kernels)
+    with dispatch.use(loading.Backend("spy", spy)):
+        yield spy.calls
+
+
+@contextlib.contextmanager
+def threads(count):
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
