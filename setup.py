@@ -13,7 +13,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ninja
 import pybind11
@@ -104,7 +104,7 @@ class BuildWithNinja(build_ext):
             libraries += ["-undefined", "dynamic_lookup"]
 
         with open(folder / "build.ninja", "w") as file:
-            writer: Any = ninja.Writer(file)  # its stubs are narrower than its code
+            writer: Any = ninja.Writer(cast(Any, file))  # its stubs are narrower than its code
             writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
             writer.rule("link", f"{shlex.join(COMPILER)} -shared $in -o $out $libraries")
             for name, (source, command) in commands.items():
