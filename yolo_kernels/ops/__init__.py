@@ -6,6 +6,7 @@ from .batch_norm_act import batch_norm_act, conv_bn_act
 from .box_iou import box_iou
 from .build_targets import build_targets
 from .detection_loss import detection_loss
+from .dispatch import reference_only
 from .pool import spp_pool, sppf_pool
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "build_targets",
     "conv_bn_act",
     "detection_loss",
+    "reference_only",
     "spp_pool",
     "sppf_pool",
 ]

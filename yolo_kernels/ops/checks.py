@@ -31,6 +31,6 @@ def check_first_order(op: str) -> None:
     """Called from a backward pass, where autograd is on only under `create_graph=True`."""
     if torch.is_grad_enabled():
         raise RuntimeError(
-            f"yolo_kernels' {op} has no double backward. For create_graph=True, unpatch the model and use "
-            "the plain PyTorch ops in yolo_kernels.reference"
+            f"yolo_kernels' {op} has no double backward. For create_graph=True, run the forward pass "
+            "under `with yolo_kernels.ops.reference_only():`"
         )

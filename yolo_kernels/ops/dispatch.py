@@ -39,6 +39,11 @@ def use(backend: Backend) -> Iterator[None]:
         _override.backend = previous
 
 
+def reference_only() -> contextlib._GeneratorContextManager[None]:
+    """A context, or a decorator, in which this thread's ops run as plain PyTorch."""
+    return use(REFERENCE)
+
+
 def is_traced(tensor: Any) -> bool:
     """Whether something is recording or transforming PyTorch's operators, and would miss a kernel."""
     return (

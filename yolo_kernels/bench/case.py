@@ -1,0 +1,59 @@
+"""What a benchmark case is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+Run = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The workload that the cases take their shapes from."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    model: str = "yolov5s"
+    batch: int = 16
+    size: int = 640
+    compile: bool = True
+    all_shapes: bool = False
+
+    def compiled(self, peers: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+        """The peers, and each under `torch.compile` unless that is switched off."""
+        if not self.compile:
+            return peers
+        return peers | {f"{name}, compiled": torch.compile(peer) for name, peer in peers.items()}
+
+
+@dataclass
+class Contest:
+    """Calls that do the same work. Each of `ours` is set against the fastest of `peers`."""
+
+    ours: dict[str, Run]
+    peers: dict[str, Run]
+    bytes: int = 0
+    """The least memory traffic that the work takes, or 0 if that is not what bounds it."""
+    flops: int = 0
+    tolerance: float | None = 1e-4
+    """How far our results may be from the first peer's, relative to its norm. None skips the comparison."""
+    comparable: Callable[[Any], Any] = lambda result: result
+    """Turns any of the results into nested sequences of tensors, untimed."""
+    notes: dict[str, float] = field(default_factory=dict)
+
+
+class Case(NamedTuple):
+    op: str
+    label: str
+    prepare: Callable[[], Contest]
+
+
+def tolerance_for(dtype: torch.dtype) -> float:
+    """In half precision, stock PyTorch rounds after every operator."""
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def shape_label(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))

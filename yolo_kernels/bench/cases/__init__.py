@@ -1,0 +1,22 @@
+"""Every family of cases, by the name that `--op` takes."""
+
+from collections.abc import Callable, Iterable
+
+from ..case import Case, Setup
+from . import host, layers, loss, model
+
+FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
+    "sppf": layers.sppf,
+    "spp": layers.spp,
+    "bn_silu": layers.bn_silu,
+    "iou": loss.iou,
+    "targets": loss.targets,
+    "loss": loss.loss,
+    "host": host.block,
+    "inference": model.inference,
+    "step": model.step,
+}
+
+
+def select(setup: Setup, ops: Iterable[str] = FAMILIES) -> list[Case]:
+    return [case for op in ops for case in FAMILIES[op](setup)]

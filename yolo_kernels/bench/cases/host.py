@@ -1,0 +1,42 @@
+"""The host's time for one CBS block, forward and backward, which bounds a GPU at small batch sizes.
+
+It runs on CPU tensors so small that their arithmetic takes no time, whatever device the run is for. The
+Triton entry takes the GPU's whole path, down to a launcher that does nothing.
+"""
+
+import collections
+import copy
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+from torch import nn
+
+from ... import models
+from ...kernels import loading
+from ...ops import dispatch
+from ...patching import patch
+from ..case import Case, Contest, Run, Setup
+
+
+def _contest() -> Contest:
+    stock = models.Conv(6, 6)
+    fused = patch(copy.deepcopy(stock))
+    x = torch.randn(1, 6, 2, 2).requires_grad_()
+    incoming = torch.ones_like(x)
+
+    def run(block: nn.Module) -> Run:
+        inputs = [x, *block.parameters()]
+        return lambda: torch.autograd.grad(block(x), inputs, incoming)
+
+    ours, triton = {"C++": run(fused)}, loading.triton()
+    if triton.kernels:
+        ours["Triton, stubbed"] = stubbed = dispatch.use(triton)(run(fused))
+        idle = collections.defaultdict(lambda: lambda *_, stream: None)  # type: ignore[var-annotated]
+        with mock.patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: idle):
+            stubbed()  # the launches remember what they were compiled to
+    return Contest(ours, {"eager": run(stock)}, tolerance=None)
+
+
+def block(_: Setup) -> Iterator[Case]:
+    yield Case("host", "one CBS block", _contest)

@@ -1,0 +1,82 @@
+"""The JSON record of a run: its results, and all that is needed to judge or repeat them."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..kernels import loading
+from .case import Setup
+
+VERSION = 1
+
+Record = dict[str, Any]
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return names[0] if names else platform.processor() or platform.machine()
+
+
+def _commit() -> str | None:
+    """YOLO_KERNELS_COMMIT stands in where the source was copied without its history."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists() or not shutil.which("git"):
+        return os.environ.get("YOLO_KERNELS_COMMIT")
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for name in ("yolo-kernels", "torch", "triton", "yolov5"):
+        found[name] = next((package.version for package in importlib.metadata.distributions(name=name)), None)
+    return found
+
+
+def environment(device: torch.device) -> Record:
+    return {
+        "version": VERSION,
+        "date": datetime.date.today().isoformat(),
+        "commit": _commit(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "cpu_kernels": loading.cpu().name,
+        "threads": torch.get_num_threads(),
+        "allocator": {name: value for name, value in os.environ.items() if name.startswith("MALLOC_")},
+        "versions": versions(),
+    }
+
+
+def start(setup: Setup) -> Record:
+    dtype = str(setup.dtype).removeprefix("torch.")
+    workload = vars(setup) | {"device": setup.device.type, "dtype": dtype}
+    return environment(setup.device) | {"setup": workload, "results": []}
+
+
+def write(record: Record, path: Path) -> None:
+    """Replaces the file in one step, so that an interrupted run leaves the last whole record."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(json.dumps(record, indent=1) + "\n")
+    draft.replace(path)
+
+
+def read(path: Path) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(record, dict) or not {"version", "setup", "results"} <= record.keys():
+        raise ValueError(f"{path} is not a record of `yolo-kernels bench`")
+    if record["version"] != VERSION:
+        raise ValueError(f"{path} has version {record['version']}, but this release reads version {VERSION}")
+    return record
