@@ -9,6 +9,11 @@ def images():
     return torch.rand(2, 3, 64, 96)
 
 
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "modèle.pt"
+
+
 @pytest.fixture(scope="session")
 def upstream_folder(upstream):
     return Path(upstream("models.yolo").__file__).parent

@@ -36,11 +36,6 @@ def original(upstream_model, images):
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "modèle.pt"
-
-
-@pytest.fixture
 def reload(path):
     def save_and_load(model, **others):
         torch.save({"model": model, **others}, path)

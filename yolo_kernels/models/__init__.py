@@ -3,7 +3,7 @@
 from . import boxes
 from .architectures import NAMES
 from .blocks import C3, SPP, SPPF, Bottleneck, Concat, Conv
-from .checkpoint import load
+from .checkpoint import load, load_training_state, save
 from .head import Detect
 from .model import DetectionModel, build
 
@@ -20,4 +20,6 @@ __all__ = [
     "boxes",
     "build",
     "load",
+    "load_training_state",
+    "save",
 ]

@@ -1,87 +1,79 @@
-"""Loads upstream's `.pt` files, which pickle whole modules, with none of upstream's code."""
+"""Saves checkpoints in the plain format, and loads those and upstream's."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from .activations import ACTIVATIONS, DEFAULT_ACTIVATION, parse_activation, spell_activation
-from .config import Config, blame, clean
+from . import pickled, plain
+from .config import blame
 from .model import DetectionModel
-from .restoring import is_torch_class, is_yolo_class, restore
-from .unpickling import Inert, children, class_path, descendants, plain_number, read_archive
+from .unpickling import read_archive
 
 
 def load(path: str | os.PathLike[str]) -> DetectionModel:
     """Load a checkpoint as an fp32 model on the CPU, in evaluation mode. Nothing in the file is run.
 
-    The model is built from the checkpoint's own YAML and compared with the saved one, module by module.
-    The averaged weights under `ema` are preferred to those under `model`.
+    For a file from upstream, the model is built from the checkpoint's own YAML and compared with the saved
+    one, module by module. The averaged weights under `ema` are preferred to those under `model`.
 
     Raises:
         FileNotFoundError: There is no such file.
-        ValueError: The file is truncated, damaged or foreign, or holds a model that cannot be reproduced.
+        ValueError: The file is truncated, damaged, foreign or of a newer format, or holds a model that
+            cannot be reproduced.
     """
-    with blame(path):
-        saved = _find_model(read_archive(Path(path)))
+    with _reading(path) as contents:
+        if plain.is_plain(contents):
+            return plain.unpack(contents).eval()
+        return pickled.rebuild(pickled.find_model(contents)).eval()
+
+
+def load_training_state(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return what `save` was given as `training`. It raises as `load` does, and also if there is none."""
+    with _reading(path) as contents:
+        if not plain.is_plain(contents) or contents["training"] is None:
+            raise ValueError("the file holds no training state to resume from")
+        return contents["training"]
+
+
+def save(model: nn.Module, path: str | os.PathLike[str], training: dict[str, Any] | None = None) -> None:
+    """Write a checkpoint of tensors and plain data, which `torch.load(weights_only=True)` can read.
+
+    An earlier file at `path` is replaced in one step, so a crash leaves either that file or the new one.
+
+    Args:
+        model: One of our models or one of upstream's, patched or not, on any device.
+        path: The file to write.
+        training: Whatever a program needs in order to resume, such as its optimiser's state dict.
+
+    Raises:
+        ValueError: The model is not what its `yaml` describes, or `training` is not plain data.
+    """
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.partial")
+    with blame(f"cannot save {path}"):
+        contents = plain.pack(pickled.rebuild(pickled.find_model(model)), training)
         try:
-            return _rebuild(saved).eval()
+            with partial.open("wb") as file:
+                torch.save(contents, file)
+                file.flush()
+                os.fsync(file.fileno())
+            if classes := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+                raise ValueError(f"a checkpoint holds tensors and plain data, not {', '.join(classes)}")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _reading(path: str | os.PathLike[str]) -> Iterator[Any]:
+    with blame(path):
+        contents = read_archive(Path(path))
+        try:
+            yield contents
         except (AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise ValueError(f"the saved model is malformed: {error}") from error
-
-
-def _find_model(contents: Any) -> Any:
-    saved = contents
-    if isinstance(contents, dict):
-        saved = contents.get("model") if contents.get("ema") is None else contents["ema"]
-    if saved is None or isinstance(saved, dict):
-        raise ValueError(
-            "the file has no whole model under 'ema' or 'model'; "
-            "for a state dict, use build(...).load_state_dict(...)"
-        )
-    if not is_yolo_class(saved, "Model", "DetectionModel"):
-        raise ValueError(f"the file holds a {class_path(saved)}, not a YOLOv5 or YOLOv3 detection model")
-    return saved
-
-
-def _rebuild(saved: Any) -> DetectionModel:
-    if list(children(saved)) != ["model"]:
-        raise ValueError(f"the saved model must have one child, 'model', not {list(children(saved))}")
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = DetectionModel(_config(saved))
-    restore(model.model, children(saved)["model"], "model")
-
-    names = getattr(saved, "names", None)
-    if isinstance(names, list | tuple):
-        names = dict(enumerate(names))
-    if isinstance(names, dict):
-        model.names = [str(names.get(index, index)) for index in range(model.nc)]
-
-    for key, value in (getattr(saved, "hyp", None) or {}).items():
-        model.hyp[key] = plain_number(value)
-        if isinstance(model.hyp[key], Inert):
-            raise ValueError(f"hyp[{key!r}] is a {class_path(value)}, not a number")
-    return model
-
-
-def _config(saved: Any) -> Config:
-    """The checkpoint's YAML, with the activation that its Convs really use.
-
-    The two differ when the activation was changed in upstream's code, or by a model built before this one.
-    """
-    config = clean(saved.yaml)
-    activations = [children(block)["act"] for block in descendants(saved) if is_yolo_class(block, "Conv")]
-    used = {
-        _spelling(activation)
-        for activation in activations
-        if is_torch_class(activation, *ACTIVATIONS) and not is_torch_class(activation, "Identity")
-    }
-    declared = _spelling(parse_activation(config.get("activation") or DEFAULT_ACTIVATION))
-    if len(used) == 1 and declared not in used:
-        config["activation"] = used.pop()
-    return config
-
-
-def _spelling(activation: object) -> str:
-    return spell_activation(type(activation).__name__, vars(activation))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from .architectures import ARCHITECTURES, NAMES
@@ -64,6 +65,12 @@ class DetectionModel(nn.Module):
             if isinstance(block, Conv) and hasattr(block, "bn"):
                 fold(block)
         return self
+
+
+def blank(config: Mapping[str, Any]) -> DetectionModel:
+    """A model on the CPU to load weights into. Making it leaves the random state alone."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        return DetectionModel(config)
 
 
 def build(

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import numpy
@@ -68,7 +69,9 @@ def descendants(saved: object) -> Iterator[Any]:
 
 
 def method_name(saved: object) -> Any:
-    """The name of a saved bound method, or None for anything else."""
+    """The name of a saved or live bound method, or None for anything else."""
+    if isinstance(saved, MethodType):
+        return saved.__name__
     if isinstance(saved, Inert) and class_path(saved) == "builtins.getattr":
         return saved._arguments[1]
     return None
