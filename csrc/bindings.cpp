@@ -89,6 +89,8 @@ struct type_caster<yk::MatchRule> : struct_caster<yk::MatchRule, int, int, float
 template <>
 struct type_caster<yk::LossOptions> : struct_caster<yk::LossOptions, float, float, float, float, float, float,
                                                     float, float, float, yk::IouKind, bool, bool, int> {};
+template <>
+struct type_caster<yk::NmsOptions> : struct_caster<yk::NmsOptions, float, float, bool, bool> {};
 
 }  // namespace pybind11::detail
 
@@ -135,6 +137,21 @@ void bind_detection(py::module_ module, BoxIouForward* box_iou_forward, BoxIouBa
          });
 }
 
+void bind_inference(py::module_ module, Decode* decode, NmsWorkspaceBytes* nms_workspace_bytes,
+                    Suppress* nms) {
+  define(module, "decode",
+         [=](Tensors levels, T anchors, T strides, bool classic, T decoded, Tensors copies, Stream stream) {
+           decode(Predictions(levels, anchors, strides, classic), decoded, Levels(copies), stream);
+         });
+  module.def("nms_workspace_bytes", nms_workspace_bytes);
+  define(module, "nms",
+         [=](Tensors levels, T anchors, T strides, bool classic, const NmsOptions& options, T wanted,
+             T workspace, T boxes, T counts, Stream stream) {
+           const Predictions predictions(levels, anchors, strides, classic);
+           nms(Nms(predictions, options, wanted, boxes, counts), workspace, stream);
+         });
+}
+
 void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
                  BatchNormBackward* batch_norm_backward, PoolForward* pool_forward,
                  PoolBackward* pool_backward) {
@@ -149,7 +166,8 @@ void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
 
 #define YK_BIND_DETECTION(name)                                                              \
   bind_detection(module.def_submodule(#name), name::box_iou_forward, name::box_iou_backward, \
-                 name::build_targets, name::loss_forward, name::loss_backward)
+                 name::build_targets, name::loss_forward, name::loss_backward);              \
+  bind_inference(module.def_submodule(#name), name::decode, name::nms_workspace_bytes, name::nms)
 #define YK_BIND_CPU(name)                                                                       \
   YK_BIND_DETECTION(name);                                                                      \
   bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward, \

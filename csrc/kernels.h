@@ -6,6 +6,7 @@
 
 #include "math/activation.h"
 #include "math/loss.h"
+#include "math/nms.h"
 
 namespace yk {
 
@@ -23,6 +24,14 @@ using BuildTargets = void(const Matching&, bool pad, Stream);
 // `loss`, `parts`, `balance` and `grad_loss` are contiguous float32. Gradients are dense, in any axis order.
 using LossForward = void(const Loss&, const Tensor& balance, const Tensor& loss, const Tensor& parts, Stream);
 using LossBackward = void(const Loss&, const Tensor& grad_loss, const Levels& gradients, Stream);
+
+// `decoded` is contiguous (images, rows, channels), in the logits' dtype or float32. `copies` is optional:
+// a contiguous tensor per level, for the logits themselves.
+using Decode = void(const Predictions&, const Tensor& decoded, const Levels& copies, Stream);
+
+// There must be an image, and room for a box. The rows past each image's count are zeroed.
+using NmsWorkspaceBytes = int64_t(int64_t images, int rows, int classes, bool multi_label);
+using Suppress = void(const Nms&, const Tensor& workspace, Stream);
 
 // Feature maps are (images, channels, height, width), with one dtype and layout per call: see cpu/layout.h.
 // Per-channel tensors are contiguous, of any floating-point dtype, and optional.
@@ -55,12 +64,15 @@ using PoolForward = void(const Tensor& x, const Tensor& out, const Tensor& posit
 using PoolBackward = void(const Tensor& grad_out, const Tensor& grad_x, const Tensor& positions,
                           bool channels_last, const std::vector<int>& kernel_sizes, bool chained);
 
-#define YK_DETECTION_KERNELS       \
-  BoxIouForward box_iou_forward;   \
-  BoxIouBackward box_iou_backward; \
-  BuildTargets build_targets;      \
-  LossForward loss_forward;        \
-  LossBackward loss_backward;
+#define YK_DETECTION_KERNELS             \
+  BoxIouForward box_iou_forward;         \
+  BoxIouBackward box_iou_backward;       \
+  BuildTargets build_targets;            \
+  LossForward loss_forward;              \
+  LossBackward loss_backward;            \
+  Decode decode;                         \
+  NmsWorkspaceBytes nms_workspace_bytes; \
+  Suppress nms;
 
 #define YK_LAYER_KERNELS                 \
   BatchNormForward batch_norm_forward;   \

@@ -11,6 +11,8 @@
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
 
+#define YK_UNROLL _Pragma("unroll")
+
 template <class... Parameters, class... Arguments>
 void launch_kernel(void (*kernel)(Parameters...), dim3 grid, int threads, yk::Stream stream,
                    const Arguments&... arguments) {

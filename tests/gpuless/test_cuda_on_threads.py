@@ -16,7 +16,7 @@ from yolo_kernels.ops import target_checks
 
 SANITIZED_TESTS = (
     "test_equals_the_reference or first_bad_row or crowded_cell or no_targets or broadcasting "
-    "or (test_dtypes_and_strides and channels_last)"
+    "or (test_dtypes_and_strides and channels_last) or (best_30000 and equal) or with_masks"
 )
 
 

@@ -15,6 +15,7 @@
 #define __device__
 #define __grid_constant__
 #define __shared__ static
+#define YK_UNROLL
 
 struct dim3 {
   unsigned x, y, z;
@@ -64,6 +65,8 @@ const uint64_t* exchange(T value) {
 
 inline void __syncthreads() { emulation::block->wait(); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int atomicAdd(int* address, int value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }
 inline int atomicExch(int* address, int value) {
   return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
 }

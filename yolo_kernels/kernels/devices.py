@@ -19,6 +19,16 @@ def launch(function: Callable[..., Any], device: torch.device, *arguments: Any) 
 
 
 @functools.cache
+def _constant_on_gpu(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """On a GPU it is copied once, as a copy synchronises, and never freed, as a graph may point to it."""
+    return (_constant_on_gpu if device.type == "cuda" else _constant_on_gpu.__wrapped__)(values, device)
+
+
+@functools.cache
 def multiprocessors(device: torch.device) -> int:
     """Launches that are planned for any other device, such as `meta`, get an H100's."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132

@@ -2,21 +2,28 @@
 
 from ..reference.build_targets import Matches
 from ..reference.detection_loss import LossOptions
+from ..reference.nms import PaddedBoxes
 from .batch_norm_act import batch_norm_act, conv_bn_act
 from .box_iou import box_iou
 from .build_targets import build_targets
+from .decode import decode
 from .detection_loss import detection_loss
 from .dispatch import reference_only
+from .nms import nms, nms_from_logits
 from .pool import spp_pool, sppf_pool
 
 __all__ = [
     "LossOptions",
     "Matches",
+    "PaddedBoxes",
     "batch_norm_act",
     "box_iou",
     "build_targets",
     "conv_bn_act",
+    "decode",
     "detection_loss",
+    "nms",
+    "nms_from_logits",
     "reference_only",
     "spp_pool",
     "sppf_pool",

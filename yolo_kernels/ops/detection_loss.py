@@ -1,6 +1,5 @@
 """The whole detection loss: target building, decode, IoU, and objectness and class BCE."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.devices import launch
+from ..kernels.devices import constant, launch
 from ..reference import detection_loss as reference
 from ..reference.box_iou import KINDS
 from ..reference.detection_loss import LossOptions
@@ -79,12 +78,6 @@ def _check(predictions: Sequence[Tensor], targets: Tensor, anchors: Tensor) -> N
             raise ValueError(f"predictions[{level}] has more than {INDEX_LIMIT} cells")
 
 
-@functools.cache
-def _constant_on_gpu(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Copied once, since a copy synchronises, and never freed, since a CUDA graph may hold its address."""
-    return torch.tensor(values, dtype=torch.float32, device=device)
-
-
 def _balance_tensor(
     balance: Sequence[float] | Tensor | None, levels: int, options: LossOptions, device: torch.device
 ) -> Tensor:
@@ -94,8 +87,7 @@ def _balance_tensor(
         if options.autobalance_level >= 0:
             raise TypeError("autobalancing updates the balance in place, so it must be a tensor")
         values = tuple(default_balance(levels) if balance is None else balance)[:levels]
-        make = _constant_on_gpu if device.type == "cuda" else _constant_on_gpu.__wrapped__
-        balance = make(values, device)
+        balance = constant(values, device)
     check_floating("balance", balance, device)
     if balance.shape != (levels,) or balance.dtype != torch.float32 or not balance.is_contiguous():
         raise ValueError(f"balance must be {levels} contiguous float32 weights, one per level, not {balance}")

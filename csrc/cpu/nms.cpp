@@ -1,0 +1,124 @@
+// A thread owns an image at a time. With threads to spare, several share the search for an image's
+// candidates, which is most of the memory traffic. Each candidate then meets only the boxes kept so far in
+// its own group, one per lane, so there is no matrix of overlaps and nothing is done past the last box kept.
+#include <atomic>
+#include <memory>
+
+#include "cpu/candidates.h"
+#include "cpu/parallel.h"
+#include "kernels.h"
+
+namespace yk::YK_ISA {
+namespace {
+
+// Each group's boxes, as a list of registers.
+class KeptBoxes {
+ public:
+  void reserve(const Nms& nms) {
+    groups_ = nms.options.agnostic ? 1 : nms.classes;
+    heads_.reset(new Block*[groups_]);
+    blocks_.reset(new Block[std::min(groups_, nms.most_kept) + nms.most_kept / kLanes]);
+  }
+
+  void clear() {
+    std::fill_n(heads_.get(), groups_, nullptr);
+    used_ = 0;
+  }
+
+  YK_INLINE bool suppress(const Candidate& candidate, float threshold) const {
+    Box<Vector> box;
+    for (int i = 0; i < 4; ++i) box.at[i] = splat<Vector>(candidate.corners.at[i]);
+    for (const Block* block = heads_[candidate.group]; block; block = block->next) {
+      if (lane_bits(overlaps(block->boxes, box, threshold))) return true;
+    }
+    return false;
+  }
+
+  YK_INLINE void add(const Candidate& candidate) {
+    Block*& head = heads_[candidate.group];
+    if (!head || head->count == kLanes) head = &(blocks_[used_++] = {{}, head, 0});
+    for (int i = 0; i < 4; ++i) head->boxes.at[i][head->count] = candidate.corners.at[i];
+    ++head->count;
+  }
+
+ private:
+  struct Block {
+    Box<Vector> boxes;  // spare lanes hold empty boxes, which suppress nothing
+    Block* next;
+    int count;
+  };
+
+  std::unique_ptr<Block*[]> heads_;
+  std::unique_ptr<Block[]> blocks_;
+  int groups_, used_;
+};
+
+// Tiles are dealt out in turn, since candidates crowd into some levels.
+Candidates search(const Nms& nms, int64_t image, int share, int shares, Key* keys) {
+  const Predictions& predictions = nms.predictions;
+  Candidates candidates(nms, keys);
+  for (int level = 0; level < predictions.levels; ++level) {
+    const int64_t tiles = predictions.tiles_per_image(level, Candidates::kTile);
+    with_element_type(predictions.at[level].values.dtype, [&](auto element) {
+      for (int64_t tile = share; tile < tiles; tile += shares) {
+        candidates.scan<decltype(element)>(predictions.at[level],
+                                           predictions.tile(level, Candidates::kTile, image * tiles + tile));
+      }
+    });
+  }
+  return candidates;
+}
+
+void suppress(const Nms& nms, int64_t image, const Candidates* found, int shares, Key* sorted,
+              KeptBoxes& kept) {
+  int count = 0;
+  kept.clear();
+  best_first(found, shares, sorted, [&](Key key) YK_LAMBDA {
+    const Candidate candidate = nms.candidate(image, key);
+    if (kept.suppress(candidate, nms.options.iou_threshold)) return true;
+    kept.add(candidate);
+    nms.record(image, count++, candidate);
+    return count < nms.most_kept;
+  });
+  nms.counts[image] = count;
+  std::fill(nms.output(image, count), nms.output(image + 1, 0), 0.0f);
+}
+
+int threads_for_rows(int64_t images, int rows) { return threads_for(4 * images * rows); }
+
+}  // namespace
+
+// Per thread: the keys as they are found, and in order.
+int64_t nms_workspace_bytes(int64_t images, int rows, int classes, bool multi_label) {
+  const int64_t keys = Candidates::capacity(rows, classes, multi_label);
+  return threads_for_rows(images, rows) * 2 * keys * sizeof(Key);
+}
+
+void nms(const Nms& nms, const Tensor& workspace, Stream) {
+  const int64_t images = nms.predictions.images;
+  const int64_t capacity = Candidates::capacity(nms.predictions.rows, nms.classes, nms.options.multi_label);
+  const int threads = threads_for_rows(images, nms.predictions.rows), shares = threads / images;
+  Key *const keys = workspace.as<Key>(), *const sorted = keys + threads * capacity;
+  std::vector<KeptBoxes> kept(std::min<int64_t>(threads, images));
+  for (KeptBoxes& boxes : kept) boxes.reserve(nms);
+
+  if (shares > 1) {
+    std::vector<Candidates> found(images * shares);
+    parallel_for(images * shares, threads, [&](int64_t task) {
+      found[task] = search(nms, task / shares, task % shares, shares, keys + task * capacity);
+    });
+    parallel_for(images, threads, [&](int64_t image) {
+      suppress(nms, image, &found[image * shares], shares, sorted + image * shares * capacity, kept[image]);
+    });
+    return;
+  }
+  std::atomic<int64_t> next{0};  // images differ widely in their candidates
+  parallel_for(kept.size(), threads, [&](int64_t thread) {
+    for (int64_t image = next++; image < images; image = next++) {
+      const Candidates found = search(nms, image, 0, 1, keys + thread * capacity);
+      suppress(nms, image, &found, 1, sorted + thread * capacity, kept[thread]);
+    }
+  });
+}
+
+}  // namespace yk::YK_ISA

@@ -1,0 +1,167 @@
+"""Exact non-maximum suppression of a whole batch, from decoded predictions or straight from logits."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import loading
+from ..kernels.arguments import NmsOptions
+from ..kernels.devices import launch
+from ..reference import nms as reference
+from ..reference.nms import MOST_CANDIDATES, PaddedBoxes
+from .checks import check_floating
+from .decode import check_levels, evenly_spaced, sample_levels
+from .dispatch import Op, is_traced, sample_values
+from .nms_arguments import Classes, check_label_classes, class_mask, fraction, label_rows, whole_number
+from .target_checks import INDEX_LIMIT, readable
+
+
+class _Source(NamedTuple):
+    """Each level's logits, or one decoded tensor and no anchors."""
+
+    levels: list[Tensor]
+    rows: int
+    anchors: Any = None
+    strides: Any = None
+    classic: bool = False
+
+
+def non_max_suppression(
+    prediction: Tensor | Sequence[Any],
+    conf_thres: float = 0.25,
+    iou_thres: float = 0.45,
+    classes: Classes = None,
+    agnostic: bool = False,
+    multi_label: bool = False,
+    labels: Sequence[Tensor] = (),
+    max_det: int = 300,
+    nm: int = 0,
+) -> list[Tensor]:
+    """Each image's (boxes, 6 + nm) float32 detections, best first: corners, score, class, mask coefficients.
+
+    It takes upstream's arguments, has no time limit, and orders equal scores by row and class.
+
+    Args:
+        prediction: (batch, rows, 5 + classes + nm), or the tuple that a model returns in evaluation mode.
+        conf_thres: Objectness, and its product with the class probability, must be above this.
+        iou_thres: A box is dropped if its IoU with a better one that was kept is above this.
+        classes: The classes to keep. By default, all.
+        agnostic: Let boxes of different classes suppress each other.
+        multi_label: Make a candidate of each class of a row that passes, and not only of its best.
+        labels: For each image, (rows, 5) boxes to add with a score of 1: class, and xywh in pixels.
+        max_det: The most boxes per image.
+        nm: How many of the last channels are mask coefficients.
+    """
+    source = _decoded(prediction)
+    found = _suppress(source, conf_thres, iou_thres, classes, agnostic, multi_label, labels, max_det, nm)
+    boxes = found.unpadded()
+    if found.boxes.is_cuda and labels is not None:  # this check waits for the GPU, which is idle by now
+        check_label_classes(labels, source.levels[0].shape[2] - 5 - nm)
+    return boxes
+
+
+def nms(
+    prediction: Tensor | Sequence[Any],
+    conf_thres: float = 0.25,
+    iou_thres: float = 0.45,
+    classes: Classes = None,
+    agnostic: bool = False,
+    multi_label: bool = False,
+    labels: Sequence[Tensor] = (),
+    max_det: int = 300,
+    nm: int = 0,
+) -> PaddedBoxes:
+    """`non_max_suppression` as padded boxes and counts, with no host synchronisation."""
+    source = _decoded(prediction)
+    return _suppress(source, conf_thres, iou_thres, classes, agnostic, multi_label, labels, max_det, nm)
+
+
+def nms_from_logits(
+    levels: Sequence[Tensor],
+    anchors: Tensor,
+    strides: Tensor,
+    conf_thres: float = 0.25,
+    iou_thres: float = 0.45,
+    classes: Classes = None,
+    agnostic: bool = False,
+    multi_label: bool = False,
+    labels: Sequence[Tensor] = (),
+    max_det: int = 300,
+    nm: int = 0,
+    classic: bool = False,
+) -> PaddedBoxes:
+    """What `nms` gives for the float32 `decode` of these logits, which is never built.
+
+    A row whose objectness fails costs one load and a comparison. Mask coefficients get no sigmoid.
+    """
+    rows = check_levels(levels, anchors, strides)
+    levels = [evenly_spaced(readable(logits)) for logits in levels]
+    source = _Source(levels, rows, readable(anchors), readable(strides), bool(classic))
+    return _suppress(source, conf_thres, iou_thres, classes, agnostic, multi_label, labels, max_det, nm)
+
+
+def _decoded(prediction: Any) -> _Source:
+    if isinstance(prediction, list | tuple) and prediction:
+        prediction = prediction[0]
+    check_floating("prediction", prediction)
+    if prediction.dim() != 3:
+        advice = ". These look like logits: put the model in evaluation mode" if prediction.dim() == 5 else ""
+        raise ValueError(
+            f"prediction must be (batch, rows, 5 + classes), not {tuple(prediction.shape)}{advice}"
+        )
+    return _Source([readable(prediction)], prediction.shape[1])
+
+
+def _suppress(
+    source: _Source,
+    conf_thres: float,
+    iou_thres: float,
+    chosen: Classes,
+    agnostic: bool,
+    multi_label: bool,
+    labels: Sequence[Tensor],
+    max_det: int,
+    masks: int,
+) -> PaddedBoxes:
+    first = source.levels[0]
+    device, batch, channels = first.device, first.shape[0], first.shape[-1]
+    thresholds = fraction("conf_thres", conf_thres), fraction("iou_thres", iou_thres)
+    options = NmsOptions(*thresholds, bool(agnostic), bool(multi_label))
+    max_det, masks = min(whole_number("max_det", max_det), MOST_CANDIDATES), whole_number("nm", masks)
+    classes = channels - 5 - masks
+    if classes < 1:
+        raise ValueError(f"{channels} channels leave no class after a box, objectness and {masks} masks")
+    wanted = class_mask(chosen, classes, device)
+    known = label_rows(labels, batch, classes, masks, device) if labels is not None and len(labels) else None
+    extra, rows = ([], source.rows) if known is None else ([known], source.rows + known.shape[1])
+    if rows * classes > INDEX_LIMIT:
+        raise ValueError(f"{rows} rows of {classes} classes are more than {INDEX_LIMIT} scores per image")
+
+    boxes = first.new_empty((batch, max_det, 6 + masks), dtype=torch.float32)
+    counts = first.new_empty(batch, dtype=torch.int32)
+    if 0 in (batch, rows, max_det):
+        return PaddedBoxes(boxes.zero_(), counts.zero_())
+    kernels = OP.kernels(first)
+    if kernels is None:
+        if source.anchors is not None:
+            first = reference.decode_with_masks(source.levels, *source[2:], masks)
+        prediction = torch.cat([first.detach().float(), *extra], 1)
+        return reference.nms(prediction, options, wanted, max_det, masks, is_traced(prediction))
+    size = kernels.nms_workspace_bytes(batch, rows, classes, options.multi_label)
+    workspace = first.new_empty(size, dtype=torch.uint8)
+    launch(kernels.nms, device, source.levels + extra, *source[2:], options, wanted, workspace, boxes, counts)
+    return PaddedBoxes(boxes, counts)
+
+
+def _sample(device: torch.device) -> list[Tensor]:
+    """Enough candidates to overflow the GPU's room for them, and then few."""
+    crowd = sample_values(device, 1, 900, 85)
+    return [
+        *nms(crowd, 0.001, multi_label=True, max_det=20),
+        *nms_from_logits(*sample_levels(device), max_det=20),
+    ]
+
+
+OP = Op("nms", loading.cuda, _sample)
