@@ -2,6 +2,7 @@
 // channel, and a second sweep that writes the result. The activation is recomputed, never stored.
 #include <cmath>
 
+#include "cpu/activation.h"
 #include "cpu/channel_sweep.h"
 #include "cpu/memory.h"
 #include "kernels.h"
@@ -50,12 +51,13 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
       out(out_tensor, ChannelsLast);
   Sweep sweep(x.images, x.channels, x.pixels);
   Affine affine(x.channels);
+  const Writer writer(out_tensor, ChannelsLast ? x.channels : x.pixels, out.data != x.data);
   const std::vector<float> pivots = running ? typical_values(x) : std::vector<float>();
 
   auto reduce = [&](const Tile& tile, TileSums<ChannelsLast>& sums) {
     const auto pivot = Sweep::table(pivots, tile);
     sweep.for_each(tile, [=, &sums](const Place& place) YK_LAMBDA {
-      const Vector difference = Sweep::mask(load(place.in(x), place.count) - pivot(place), place);
+      const Vector difference = Sweep::mask(place.load(x) - pivot(place), place);
       sums.add(place, difference, difference * difference);
     });
   };
@@ -74,12 +76,14 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
   auto write = [&](const Tile& tile) {
     const auto mean = Sweep::table(affine.mean, tile), scale = Sweep::table(affine.scale, tile),
                bias = Sweep::table(affine.bias, tile);
-    sweep.for_each(tile, [=, activation = norm.activation](const Place& place) YK_LAMBDA {
-      Vector y =
-          activation.apply((load(place.in(x), place.count) - mean(place)) * scale(place) + bias(place));
-      if (residual.data) y += load(place.in(residual), place.count);
-      store(place.in(out), y, place.count);
+    specialize(norm.activation, [&](Activation activation) YK_LAMBDA {
+      sweep.for_each(tile, [=](const Place& place) YK_LAMBDA {
+        Vector y = activate(activation, (place.load(x) - mean(place)) * scale(place) + bias(place));
+        if (residual.data) y += place.load(residual);
+        writer.store(place.in(out), y, place.count);
+      });
     });
+    writer.finish();
   };
   sweep.run(running.has_value(), reduce, finish, out.data != nullptr, write);
   if (running && running->batches) ++*running->batches.as<int64_t>();
@@ -96,15 +100,18 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
   Affine affine(x.channels);
   for (int64_t c = 0; c < x.channels; ++c) affine.set(norm, c);
   std::vector<float> offsets(x.channels + kLanes), slopes(offsets);
+  const Writer writer(grad_x_tensor, ChannelsLast ? x.channels : x.pixels);
 
   // Calls use(place, x - mean, g) over a tile.
   auto for_each_gradient = [&](const Tile& tile, auto use) YK_LAMBDA {
     const auto mean = Sweep::table(affine.mean, tile), scale = Sweep::table(affine.scale, tile),
                bias = Sweep::table(affine.bias, tile);
-    sweep.for_each(tile, [=, activation = norm.activation](const Place& place) YK_LAMBDA {
-      const Vector centred = load(place.in(x), place.count) - mean(place);
-      const Vector z = centred * scale(place) + bias(place);
-      use(place, centred, activation.backward(z, load(place.in(grad_out), place.count)));
+    specialize(norm.activation, [&](Activation activation) YK_LAMBDA {
+      sweep.for_each(tile, [=](const Place& place) YK_LAMBDA {
+        const Vector centred = place.load(x) - mean(place);
+        const Vector z = centred * scale(place) + bias(place);
+        use(place, centred, activate_backward(activation, z, place.load(grad_out)));
+      });
     });
   };
   auto reduce = [&](const Tile& tile, TileSums<ChannelsLast>& sums) {
@@ -127,8 +134,9 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
                slope = Sweep::table(slopes, tile);
     for_each_gradient(tile, [=](const Place& place, Vector centred, Vector g) YK_LAMBDA {
       if (count > 0) g -= offset(place) + centred * slope(place);
-      store(place.in(grad_x), g * scale(place), place.count);
+      writer.store(place.in(grad_x), g * scale(place), place.count);
     });
+    writer.finish();
   };
   sweep.run(reduces, reduce, finish, grad_x.data != nullptr, write);
 }
@@ -137,7 +145,6 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
 
 void batch_norm_forward(const Tensor& x, const Tensor& residual, const Tensor& out, bool channels_last,
                         const Normalization& norm, const std::optional<RunningStatistics>& running) {
-  if (out.data != x.data) prefer_huge_pages(out);
   with_element_type(x.dtype, [&](auto element) {
     using Element = decltype(element);
     (channels_last ? forward<Element, true> : forward<Element, false>)(x, residual, out, norm, running);
@@ -147,7 +154,6 @@ void batch_norm_forward(const Tensor& x, const Tensor& residual, const Tensor& o
 void batch_norm_backward(const Tensor& x, const Tensor& grad_out, const Tensor& grad_x, bool channels_last,
                          const Normalization& norm, bool reduce, const Tensor& grad_weight,
                          const Tensor& grad_bias, int64_t count) {
-  prefer_huge_pages(grad_x);
   with_element_type(x.dtype, [&](auto element) {
     using Element = decltype(element);
     (channels_last ? backward<Element, true> : backward<Element, false>)(x, grad_out, grad_x, norm, reduce,

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/layout.h"
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "cpu/vector.h"
 
@@ -27,6 +28,12 @@ struct Place {
   template <class Element>
   YK_INLINE Element* in(const FeatureMap<Element>& map) const {
     return channels_last ? map.data + pixel * map.pixel_step + channel : map.at(image, channel, 0) + pixel;
+  }
+
+  template <class Element>
+  YK_INLINE Vector load(const FeatureMap<Element>& map) const {
+    prefetch(in(map) + map.lookahead);
+    return YK_ISA::load(in(map), count);
   }
 };
 
@@ -133,21 +140,27 @@ class ChannelSweep {
         finish(group + c, sum);
       }
     };
-    // Backwards, since the tiles that were summed last are the ones still in the cache.
-    auto write_tasks = [&](int, int64_t begin, int64_t end) {
-      for (int64_t i = first_tile(end) - 1; i >= first_tile(begin); --i) write(tile_at(i));
+    auto write_task = [&](int64_t task) {
+      for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));
     };
 
-    if (groups_ >= 4 * threads_) {  // a thread takes whole channels, and each stays in its cache throughout
+    // With enough channels, a thread takes whole ones. Each then stays in its cache throughout.
+    if (groups_ >= 4 * threads_) {
       return parallel_for(groups_, threads_, [&](int64_t group) {
         if (reduces) reduce_tasks(0, group * parts_, (group + 1) * parts_);
         finish_group(group);
-        if (writes) write_tasks(0, group * parts_, (group + 1) * parts_);
+        for (int64_t part = 0; writes && part < parts_; ++part) {
+          write_task(group * parts_ + part);
+        }
       });
     }
     if (reduces) parallel_shares(tasks, threads_, reduce_tasks);
     for (int64_t group = 0; group < groups_; ++group) finish_group(group);
-    if (writes) parallel_shares(tasks, threads_, write_tasks);
+    if (!writes) return;
+    // Backwards, since the parts that were read or made last are the ones still in the cache.
+    parallel_shares(tasks, threads_, [&](int, int64_t begin, int64_t end) {
+      for (int64_t task = end - 1; task >= begin; --task) write_task(task);
+    });
   }
 
  private:

@@ -4,6 +4,8 @@
 // Channels-last (NHWC): each pixel is one contiguous run of channels, and all pixels are equally far apart.
 #pragma once
 
+#include <algorithm>
+
 #include "tensor.h"
 
 namespace yk::YK_ISA {
@@ -13,6 +15,7 @@ struct FeatureMap {
   Element* data;
   int64_t images, channels, pixels;              // pixels per image
   int64_t image_step, channel_step, pixel_step;  // in elements
+  int64_t lookahead;  // how far ahead of a sweep to prefetch: the processor's own prefetcher stays too close
 
   // PyTorch leaves the stride of an axis of size one arbitrary, so the steps come from the other axes.
   FeatureMap(const Tensor& map, bool channels_last)
@@ -25,7 +28,10 @@ struct FeatureMap {
         pixel_step(channels_last ? map.stride[map.shape[3] > 1   ? 3
                                               : map.shape[2] > 1 ? 2
                                                                  : 0]
-                                 : 1) {}
+                                 : 1),
+        lookahead(channels_last
+                      ? ceil_div(8192, std::max<int64_t>(1, channels) * sizeof(Element)) * pixel_step
+                      : 4096 / sizeof(Element)) {}
 
   YK_INLINE Element* at(int64_t image, int64_t channel, int64_t pixel) const {
     return data + image * image_step + channel * channel_step + pixel * pixel_step;

@@ -8,6 +8,17 @@
 namespace yk::YK_ISA {
 namespace {
 
+// Matches are scattered over the logits, so each asks early for the channels of one further on.
+template <class Element>
+YK_INLINE void prefetch_match(const Loss& loss, int level, const Tensor& tensor, int slot) {
+  constexpr int kDistance = 4, kLine = 64 / sizeof(Element);
+  if (slot + kDistance >= loss.matching.slot(level, loss.matching.counts[level]) || tensor.stride[4] != 1)
+    return;
+  const Element* cell = tensor.as<Element>() + offset_of(tensor, loss.matching.indices[slot + kDistance]);
+  for (int64_t c = 0; c < std::min<int64_t>(tensor.shape[4] + kLine - 1, 8 * kLine); c += kLine)
+    prefetch(cell + c);
+}
+
 // Scores one register of matches, which starts at `first_slot`.
 template <class Element>
 void score_matches(const Loss& loss, int level, int first_slot, int count, Parts<double>& sums) {
@@ -17,6 +28,7 @@ void score_matches(const Loss& loss, int level, int first_slot, int count, Parts
   Vector anchors[2] = {}, class_sum{};
   for (int lane = 0; lane < count; ++lane) {
     const int slot = first_slot + lane;
+    prefetch_match<Element>(loss, level, logits, slot);
     const MatchIndex& index = loss.matching.indices[slot];
     const Element* cell = logits.as<Element>() + offset_of(logits, index);
     for (int i = 0; i < 4; ++i) {
@@ -107,8 +119,9 @@ Parts<double> score_level(const Loss& loss, int level) {
   return total;
 }
 
-// Zeroes the gradient and writes its objectness channel, one contiguous slab at a time, while the slab is in
-// the cache. A slab spans the innermost axes in memory, whichever those are.
+// Writes the gradient as if nothing had matched, in contiguous slabs that span the innermost axes in memory,
+// whichever those are. Every slab with objectness has it in the same places, so a thread keeps one zeroed
+// slab in its cache, updates those places, and copies it out.
 template <class Element>
 void write_objectness(const Loss& loss, int level, const Tensor& gradient, float weight) {
   constexpr int64_t kSlabElements = 32768;
@@ -118,29 +131,38 @@ void write_objectness(const Loss& loss, int level, const Tensor& gradient, float
     const int64_t span = shape[axis] * stride[axis];
     if (shape[axis] > 1 && (span <= kSlabElements || stride[axis] == 1)) slab = std::max(slab, span);
   }
-  const int64_t elements = gradient.elements();
-  parallel_for(elements / slab, threads_for(elements), [&](int64_t task) {
-    Element* const data = gradient.as<Element>();
-    memset(data + task * slab, 0, slab * sizeof(Element));
-    int begin[5], end[5];
-    for (int axis = 0; axis < 5; ++axis) {
-      const bool is_inner = shape[axis] == 1 || stride[axis] < slab;
-      begin[axis] = is_inner ? 0 : task * slab / stride[axis] % shape[axis];
-      end[axis] = is_inner ? shape[axis] : begin[axis] + 1;
-    }
-    if (kObjectness < begin[4] || kObjectness >= end[4]) return;
-    for (int image = begin[0]; image < end[0]; ++image) {
-      for (int anchor = begin[1]; anchor < end[1]; ++anchor) {
-        for (int y = begin[2]; y < end[2]; ++y) {
-          const MatchIndex row = {image, anchor, y, 0, 0};
-          const float* from = loss.objectness_gradients + loss.cell_of(level, row);
-          Element* to = data + offset_of(gradient, row) + kObjectness * stride[4];
-          for_each_vector(begin[3], end[3], [&](int64_t x, int count) YK_LAMBDA {
-            store_strided(to + x * stride[3], stride[3], weight * load(from + x, count), count);
-          });
+  const int64_t slabs = gradient.elements() / slab;
+  const int threads = std::min<int64_t>(slabs, threads_for(gradient.elements()));
+  const std::vector<Element> zeros(slab);
+  std::vector<Element> drafts(threads * slab);
+  const Writer writer(gradient, kLanes);
+
+  parallel_shares(slabs, threads, [&](int thread, int64_t first, int64_t last) {
+    Element* const draft = drafts.data() + thread * slab;
+    for (int64_t start = first * slab; start < last * slab; start += slab) {
+      int begin[5], end[5];
+      for (int axis = 0; axis < 5; ++axis) {
+        const bool is_inner = shape[axis] == 1 || stride[axis] < slab;
+        begin[axis] = is_inner ? 0 : start / stride[axis] % shape[axis];
+        end[axis] = is_inner ? shape[axis] : begin[axis] + 1;
+      }
+      const bool has_objectness = begin[4] <= kObjectness && kObjectness < end[4];
+      for (int image = begin[0]; has_objectness && image < end[0]; ++image) {
+        for (int anchor = begin[1]; anchor < end[1]; ++anchor) {
+          for (int y = begin[2]; y < end[2]; ++y) {
+            const MatchIndex corner = {image, anchor, y, begin[3], 0};
+            const float* from = loss.objectness_gradients + loss.cell_of(level, corner);
+            Element* to = draft + (offset_of(gradient, corner) + kObjectness * stride[4] - start);
+            for_each_vector(0, end[3] - begin[3], [&](int64_t x, int count) YK_LAMBDA {
+              store_strided(to + x * stride[3], stride[3], weight * load(from + x, count), count);
+            });
+          }
         }
       }
+      writer.copy(gradient.as<Element>() + start, has_objectness ? draft : zeros.data(),
+                  slab * sizeof(Element));
     }
+    writer.finish();
   });
 }
 
@@ -152,6 +174,8 @@ void write_matches(const Loss& loss, int level, const Tensor& gradient, float gr
   const int64_t matches = loss.matching.counts[level], step = logits.stride[4], out_step = gradient.stride[4];
   parallel_for(matches, threads_for(matches * loss.scored_classes()), [&](int64_t match) {
     const int slot = loss.matching.slot(level, match);
+    prefetch_match<Element>(loss, level, logits, slot);
+    prefetch_match<Element>(loss, level, gradient, slot);
     if (!loss.is_head(level, slot)) return;
     const Element* from = logits.as<Element>() + offset_of(logits, loss.matching.indices[slot]);
     Element* to = gradient.as<Element>() + offset_of(gradient, loss.matching.indices[slot]);
@@ -182,7 +206,6 @@ void loss_backward(const Loss& loss, const Tensor& grad_loss, const Levels& grad
   const float incoming = *grad_loss.as<float>();
   for (int level = 0; level < loss.matching.levels; ++level) {
     const Tensor& gradient = gradients.at[level];
-    prefer_huge_pages(gradient);
     with_element_type(gradient.dtype, [&](auto element) {
       write_objectness<decltype(element)>(loss, level, gradient, incoming * loss.weights[level].objectness);
       write_matches<decltype(element)>(loss, level, gradient, incoming);

@@ -1,5 +1,5 @@
-// SPPF and SPP pooling. A task owns one register of channels of one image, as a tile of height x width
-// registers that stays in the cache through all the pools.
+// SPPF and SPP pooling. A task owns a few *blocks*, each one register of channels of one image. A block is
+// copied into a tile of height x width registers, which stays in the cache through all the pools.
 //
 // A pool is a pass along the rows and then one down the columns. That picks the same element as PyTorch's
 // row-major scan: the first maximum, or the last NaN. Each pixel keeps its two picks, as offsets into the
@@ -17,66 +17,101 @@ namespace {
 
 // A task's channels in any of the maps, and its scratch tiles.
 struct Task {
-  int64_t index, image, channel, height, width;
+  static constexpr int kTiles = 3;  // per block
+
+  int64_t first_block, image, channel, height, width;
   int channels;
   bool channels_last;
   Vector* scratch;
 
   int64_t pixels() const { return height * width; }
-  Vector* tile(int number) const { return scratch + number * pixels(); }
+  int blocks() const { return ceil_div(channels, kLanes); }
+  // One register of padding keeps the tiles of power-of-two maps out of each other's cache sets.
+  int64_t tile_step() const { return pixels() + 1; }
+  Vector* tile(int number, int block) const { return scratch + (number * blocks() + block) * tile_step(); }
 
-  // Calls use(pixel, register) for the task's channels, `shift` channels further on in the map.
-  template <class Element, class Use>
-  YK_INLINE void read(const FeatureMap<Element> map, int64_t shift, Use use) const {
+  // A function that asks for a block's n-th register of a later `read`, so that it arrives during a pass.
+  template <class Element>
+  YK_INLINE auto prefetcher(const FeatureMap<Element>& map, int64_t shift, int block) const {
+    const Element* const from = map.at(image, channel + shift + block * kLanes, 0);
+    return [from, step = channels_last ? map.pixel_step : kLanes](int64_t n)
+               YK_LAMBDA { prefetch(from + n * step); };
+  }
+
+  // Sets each register of the tiles `number` to merge(itself, the map's), `shift` channels further on.
+  template <class Element, class Merge>
+  YK_INLINE void read(const FeatureMap<Element> map, int64_t shift, int number, Merge merge) const {
     const Element* const from = map.at(image, channel + shift, 0);
-    const int count = channels;
+    Vector* const tiles = tile(number, 0);
+    const int64_t count = channels, step = tile_step();
     if (channels_last) {
-      for (int64_t pixel = 0; pixel < map.pixels; ++pixel)
-        use(pixel, load(from + pixel * map.pixel_step, count));
+      for (int64_t pixel = 0; pixel < map.pixels; ++pixel) {
+        Vector* to = tiles + pixel;
+        for_each_vector(0, count, [&](int64_t c, int lanes) YK_LAMBDA {
+          prefetch(from + (pixel + 8) * map.pixel_step + c);
+          *to = merge(*to, load(from + pixel * map.pixel_step + c, lanes));
+          to += step;
+        });
+      }
       return;
     }
-    for_each_vector(0, map.pixels, [&](int64_t pixel, int pixels) YK_LAMBDA {
-      Vector block[kLanes];
+    for_each_vector(0, map.pixels, [&](int64_t pixel, int lanes) YK_LAMBDA {
+      Vector square[kLanes];
 #pragma GCC unroll 16
-      for (int c = 0; c < kLanes; ++c)
-        block[c] = c < count ? load(from + c * map.channel_step + pixel, pixels) : Vector{};
-      transpose<kLanes>(block);
-      for (int i = 0; i < pixels; ++i) use(pixel + i, block[i]);
+      for (int c = 0; c < kLanes; ++c) {
+        prefetch(from + c * map.channel_step + pixel + 4 * kLanes);
+        square[c] = c < count ? load(from + c * map.channel_step + pixel, lanes) : Vector{};
+      }
+      transpose<kLanes>(square);
+      for (int i = 0; i < lanes; ++i) tiles[pixel + i] = merge(tiles[pixel + i], square[i]);
     });
   }
 
   template <class Element>
-  void write(const FeatureMap<Element> map, int64_t shift, const Vector* tile) const {
+  void write(const FeatureMap<Element> map, int64_t shift, int number, const Writer writer) const {
     Element* const to = map.at(image, channel + shift, 0);
-    const int count = channels;
+    const Vector* const tiles = tile(number, 0);
+    const int64_t count = channels, step = tile_step();
     if (channels_last) {
-      for (int64_t pixel = 0; pixel < map.pixels; ++pixel)
-        store(to + pixel * map.pixel_step, tile[pixel], count);
-      return;
-    }
-    for_each_vector(0, map.pixels, [&](int64_t pixel, int pixels) YK_LAMBDA {
-      Vector block[kLanes];
+      for (int64_t pixel = 0; pixel < map.pixels; ++pixel) {
+        for_each_vector(0, count, [&](int64_t c, int lanes) YK_LAMBDA {
+          writer.store(to + pixel * map.pixel_step + c, tiles[c / kLanes * step + pixel], lanes);
+        });
+      }
+    } else {
+      for_each_vector(0, map.pixels, [&](int64_t pixel, int lanes) YK_LAMBDA {
+        Vector square[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) block[i] = i < pixels ? tile[pixel + i] : Vector{};
-      transpose<kLanes>(block);
-      for (int c = 0; c < count; ++c) store(to + c * map.channel_step + pixel, block[c], pixels);
-    });
+        for (int i = 0; i < kLanes; ++i) square[i] = i < lanes ? tiles[pixel + i] : Vector{};
+        transpose<kLanes>(square);
+        for (int c = 0; c < count; ++c) writer.store(to + c * map.channel_step + pixel, square[c], lanes);
+      });
+    }
+    writer.finish();
   }
 };
 
+// A planar task has one block. In channels-last it has as many as the L2 cache and the threads allow, since
+// one block alone is a single cache line in every few thousand bytes of the map.
 template <class Body>
 void for_each_task(const Tensor& map, bool channels_last, Body body) {
-  constexpr int kTiles = 3;
-  const int64_t blocks = ceil_div(map.shape[1], kLanes), tasks = map.shape[0] * blocks;
-  const int64_t height = map.shape[2], width = map.shape[3];
-  const int threads = std::min<int64_t>(threads_for(8 * map.elements()), tasks);
-  const std::unique_ptr<Vector[]> scratch(new Vector[threads * kTiles * height * width]);
-  parallel_shares(tasks, threads, [&](int thread, int64_t begin, int64_t end) {
+  constexpr int64_t kTileBytes = 448 << 10;
+  const int64_t images = map.shape[0], height = map.shape[2], width = map.shape[3];
+  const int64_t blocks = ceil_div(map.shape[1], kLanes), tile_step = height * width + 1;
+  int threads = threads_for(8 * map.elements());
+  const int64_t most =
+      std::min<int64_t>(kTileBytes / (tile_step * sizeof(Vector)), images * blocks / threads);
+  const int64_t per_image = ceil_div(blocks, channels_last ? std::max<int64_t>(1, most) : 1);
+  const int64_t scratch_step = Task::kTiles * ceil_div(blocks, per_image) * tile_step;
+  threads = std::min<int64_t>(threads, images * per_image);
+  const std::unique_ptr<Vector[]> scratch(new Vector[threads * scratch_step]);
+  parallel_shares(images * per_image, threads, [&](int thread, int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t channel = index % blocks * kLanes;
-      body(Task{index, index / blocks, channel, height, width,
-                static_cast<int>(std::min<int64_t>(kLanes, map.shape[1] - channel)), channels_last,
-                scratch.get() + thread * kTiles * height * width});
+      const int64_t first = index * blocks / per_image, last = (index + 1) * blocks / per_image;
+      const int64_t channel = first % blocks * kLanes;
+      const int channels = std::min((last - first) * kLanes, map.shape[1] - channel);
+      body(Task{first, first / blocks, channel, height, width, channels, channels_last,
+                scratch.get() + thread * scratch_step});
     }
   });
 }
@@ -128,7 +163,7 @@ YK_INLINE void maximum_pass(const Task& task, int kernel_size, const Vector* fro
 
 template <bool HasNan>
 void pool_tile(const Task& task, int kernel_size, const Vector* from, Vector* to, Bytes* positions) {
-  Vector* const rows = task.tile(1);
+  Vector* const rows = task.tile(1, 0);
   if (positions) {
     maximum_pass<true, HasNan>(task, kernel_size, from, rows, [=](int64_t pixel, Ints chosen) YK_LAMBDA {
       positions[pixel] = __builtin_convertvector(chosen, Bytes);
@@ -159,60 +194,72 @@ YK_INLINE void gather_pass(const Task& task, int kernel_size, const Vector* from
                              });
 }
 
-Bytes* positions_of(const Tensor& positions, const Task& task, int pool, int pools) {
-  return positions ? positions.as<Bytes>() + (task.index * pools + pool) * task.pixels() : nullptr;
+Bytes* positions_of(const Tensor& positions, const Task& task, int block, int pool, int pools) {
+  return positions ? positions.as<Bytes>() + ((task.first_block + block) * pools + pool) * task.pixels()
+                   : nullptr;
 }
 
 }  // namespace
 
+// Tile 0 holds a pool's input, tile 1 its row maxima, and tile 2 its output unless that is the next input.
 void pool_forward(const Tensor& x_tensor, const Tensor& out_tensor, const Tensor& positions,
                   bool channels_last, const std::vector<int>& kernel_sizes, bool chained) {
-  prefer_huge_pages(out_tensor);
-  const int pools = kernel_sizes.size();
+  const int pools = kernel_sizes.size(), pooled = chained ? 0 : 2;
   with_element_type(x_tensor.dtype, [&](auto element) {
     const FeatureMap<decltype(element)> x(x_tensor, channels_last), out(out_tensor, channels_last);
+    const Writer writer(out_tensor, channels_last ? x.channels : x.pixels);
     for_each_task(x_tensor, channels_last, [&](const Task& task) {
-      Vector *const source = task.tile(0), *const pooled = task.tile(chained ? 0 : 2);
       Ints nans{};
-      task.read(x, 0, [&](int64_t pixel, Vector value) YK_LAMBDA {
-        source[pixel] = value;
+      task.read(x, 0, 0, [&](const Vector&, Vector value) YK_LAMBDA {
         nans |= value != value;
+        return value;
       });
-      task.write(out, 0, source);
+      task.write(out, 0, 0, writer);
       for (int pool = 0; pool < pools; ++pool) {
-        (lane_bits(nans) ? pool_tile<true> : pool_tile<false>)(task, kernel_sizes[pool], source, pooled,
-                                                               positions_of(positions, task, pool, pools));
-        task.write(out, (pool + 1) * x.channels, pooled);
+        for (int block = 0; block < task.blocks(); ++block) {
+          (lane_bits(nans) ? pool_tile<true>
+                           : pool_tile<false>)(task, kernel_sizes[pool], task.tile(0, block),
+                                               task.tile(pooled, block),
+                                               positions_of(positions, task, block, pool, pools));
+        }
+        task.write(out, (pool + 1) * x.channels, pooled, writer);
       }
     });
   });
 }
 
+// Tile 0 holds what has flowed back from the later pools, which in a chain passes through this one too.
 void pool_backward(const Tensor& grad_out_tensor, const Tensor& grad_x_tensor, const Tensor& positions,
                    bool channels_last, const std::vector<int>& kernel_sizes, bool chained) {
-  prefer_huge_pages(grad_x_tensor);
-  const int pools = kernel_sizes.size();
+  const int pools = kernel_sizes.size(), pooled = chained ? 0 : 2;
   with_element_type(grad_x_tensor.dtype, [&](auto element) {
     const FeatureMap<decltype(element)> grad_out(grad_out_tensor, channels_last),
         grad_x(grad_x_tensor, channels_last);
+    const Writer writer(grad_x_tensor, channels_last ? grad_x.channels : grad_x.pixels);
     for_each_task(grad_x_tensor, channels_last, [&](const Task& task) {
-      // `total` is what has flowed back from the later pools. In a chain it passes through this one too.
-      Vector *const total = task.tile(0), *const rows = task.tile(1),
-                    *const pooled = task.tile(chained ? 0 : 2);
-      std::fill_n(total, task.pixels(), Vector{});
       for (int pool = pools - 1; pool >= 0; --pool) {
-        task.read(grad_out, (pool + 1) * grad_x.channels, [=](int64_t pixel, Vector value) YK_LAMBDA {
-          pooled[pixel] = chained ? total[pixel] + value : value;
-        });
-        const Bytes* picks = positions_of(positions, task, pool, pools);
-        gather_pass<false>(task, kernel_sizes[pool], pooled, picks,
-                           [=](int64_t pixel, Vector sum) YK_LAMBDA { rows[pixel] = sum; });
-        gather_pass<true>(task, kernel_sizes[pool], rows, picks, [=](int64_t pixel, Vector sum) YK_LAMBDA {
-          total[pixel] = chained ? sum : total[pixel] + sum;
-        });
+        const bool has_later = pool < pools - 1;
+        task.read(grad_out, (pool + 1) * grad_x.channels, pooled,
+                  [=](const Vector& later, Vector value)
+                      YK_LAMBDA { return chained && has_later ? later + value : value; });
+        for (int block = 0; block < task.blocks(); ++block) {
+          Vector *const total = task.tile(0, block), *const rows = task.tile(1, 0);
+          const Bytes* picks = positions_of(positions, task, block, pool, pools);
+          const auto ask = task.prefetcher(grad_out, pool * grad_x.channels, block);
+          uint64_t done = 0;
+          gather_pass<false>(task, kernel_sizes[pool], task.tile(pooled, block), picks,
+                             [&](int64_t pixel, Vector sum) YK_LAMBDA {
+                               rows[pixel] = sum;
+                               ask(done++ / 2);
+                             });
+          gather_pass<true>(task, kernel_sizes[pool], rows, picks, [&](int64_t pixel, Vector sum) YK_LAMBDA {
+            ask(done++ / 2);
+            total[pixel] = !chained && has_later ? total[pixel] + sum : sum;
+          });
+        }
       }
-      task.read(grad_out, 0, [=](int64_t pixel, Vector value) YK_LAMBDA { total[pixel] += value; });
-      task.write(grad_x, 0, total);
+      task.read(grad_out, 0, 0, [](const Vector& total, Vector value) YK_LAMBDA { return total + value; });
+      task.write(grad_x, 0, 0, writer);
     });
   });
 }

@@ -150,6 +150,32 @@ YK_INLINE void store(Element* to, Vector values, int count = kLanes) {
   }
 }
 
+// Writes a whole, aligned register past the caches. Other threads see it only after `finish_streaming`.
+template <class Element>
+YK_INLINE void stream(Element* to, Vector values) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Element, float>) {
+    _mm512_stream_ps(to, values);
+  } else {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), bit_cast<__m256i>(narrow<Element>(values)));
+  }
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Element, float>) {
+    _mm256_stream_ps(to, values);
+  } else {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to), bit_cast<__m128i>(narrow<Element>(values)));
+  }
+#else
+  store(to, values);
+#endif
+}
+
+YK_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 template <class Element>
 YK_INLINE Vector load_strided(const Element* from, int64_t stride, int count) {
   if (stride == 1) return load(from, count);
