@@ -133,12 +133,11 @@ class ChannelSweep {
       }
     };
     auto finish_group = [&](int64_t group) {
-      for (int64_t c = 0; c < width_; ++c) {
-        Totals sum = {};
-        for (int64_t part = 0; reduces && part < parts_; ++part)
-          sum += totals[(group * parts_ + part) * width_ + c];
-        finish(group + c, sum);
+      Totals* const sums = reduces ? &totals[group * parts_ * width_] : nullptr;
+      for (int64_t part = 1; sums && part < parts_; ++part) {
+        for (int64_t c = 0; c < width_; ++c) sums[c] += sums[part * width_ + c];
       }
+      for (int64_t c = 0; c < width_; ++c) finish(group + c, sums ? sums[c] : Totals{});
     };
     auto write_task = [&](int64_t task) {
       for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));

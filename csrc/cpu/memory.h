@@ -30,7 +30,7 @@ class Writer {
  public:
   // The output is written in runs of `run` contiguous elements, each from a multiple of `run`.
   Writer(const Tensor& out, int64_t run, bool is_fresh = true) {
-    constexpr int64_t kStreamedBytes = 8 << 20;
+    constexpr int64_t kStreamedBytes = 4 << 20;
     if (!out || !is_fresh) return;
     prefer_huge_pages(out);
     streams_ = out.bytes() >= kStreamedBytes && run % kLanes == 0 &&

@@ -12,6 +12,7 @@ from ..reference import batch_norm_act as reference
 from .checks import check_feature_map, check_first_order, check_floating, index_of
 from .dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
 from .layout import conform, prefers_channels_last
+from .synchronization import Synchronized
 
 Size = int | tuple[int, ...]
 
@@ -30,6 +31,7 @@ class Block(NamedTuple):
     negative_slope: float
     residual: Tensor | None
     num_batches_tracked: Tensor | None
+    process_group: Any
 
 
 def batch_norm_act(
@@ -46,15 +48,17 @@ def batch_norm_act(
     negative_slope: float = 0.1,
     residual: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """`act(F.batch_norm(x, ...)) + residual`, keeping only `x` for the backward pass.
 
     `act` is "silu", "leaky_relu", "relu", "hardswish" or "none". In training, the running statistics and
-    `num_batches_tracked` are updated in place.
+    `num_batches_tracked` are updated in place, and with a `process_group` the batch statistics are those of
+    all its ranks, as in SyncBatchNorm.
     """
     if not training and running_mean is None:
         raise ValueError("running_mean and running_var are needed when training is False")
-    settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked
+    settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
     return _run(x, Block(running_mean, running_var, weight, bias, *settings), owns_x=False)
 
 
@@ -77,6 +81,7 @@ def conv_bn_act(
     negative_slope: float = 0.1,
     residual: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """A convolution without bias, then `batch_norm_act`. `padding` defaults to half the dilated kernel.
 
@@ -88,7 +93,7 @@ def conv_bn_act(
         steps = (dilation, dilation) if isinstance(dilation, int) else dilation
         padding = tuple((d * (k - 1) + 1) // 2 for k, d in zip(conv_weight.shape[2:], steps, strict=True))
     convolved = F.conv2d(x, conv_weight, None, stride, padding, dilation, groups)
-    settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked
+    settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
     return _run(convolved, Block(running_mean, running_var, weight, bias, *settings), owns_x=True)
 
 
@@ -116,7 +121,7 @@ def _check(x: Tensor, block: Block) -> bool:
         counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != device
     ):
         raise ValueError(f"num_batches_tracked must be one int64 on {device}")
-    if block.training and shape[0] * shape[2] * shape[3] == 1:
+    if block.training and block.process_group is None and shape[0] * shape[2] * shape[3] == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
     if not block.eps >= 0:
         raise ValueError(f"eps must not be negative, but is {block.eps}")
@@ -126,11 +131,14 @@ def _check(x: Tensor, block: Block) -> bool:
 def _run(x: Tensor, block: Block, owns_x: bool) -> Tensor:
     activation = index_of("act", block.act, reference.ACTIVATIONS)
     kernels = OP.kernels(x) if _check(x, block) else None
-    if kernels is None or x.numel() == 0:
+    is_synchronized = block.training and block.process_group is not None
+    if kernels is None or (x.numel() == 0 and not is_synchronized):
         return reference.batch_norm_act(x, *block)
     weight, bias, residual = block.weight, block.bias, block.residual
     if residual is not None and residual.dtype != x.dtype:
         return _run(x, block._replace(residual=None), owns_x) + residual
+    if is_synchronized:
+        kernels = Synchronized(kernels, block.process_group)
 
     if torch.is_grad_enabled() and (
         x.requires_grad
@@ -147,7 +155,7 @@ def _run(x: Tensor, block: Block, owns_x: bool) -> Tensor:
 def _forward(
     x: Tensor, out: Tensor, channels_last: bool, kernels: Any, block: Block, activation: int
 ) -> Normalization:
-    mean, variance, weight, bias, training, momentum, eps, _, negative_slope, residual, counter = block
+    mean, variance, weight, bias, training, momentum, eps, _, negative_slope, residual, counter, _ = block
     running = None
     if training:
         running = RunningStatistics(mean, variance, counter, momentum)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import ops
@@ -62,7 +63,7 @@ def _conv_arguments(block: Any, folded: bool) -> tuple[tuple[Any, ...], dict[str
         return (conv_weight, None, None, None, conv_bias), options
 
     bn = children.get("bn")
-    if reason := _obstacle("bn", bn, (nn.BatchNorm2d,)):
+    if reason := _obstacle("bn", bn, (nn.BatchNorm2d, nn.SyncBatchNorm)):
         return reason
     if conv_bias is not None:
         return "conv has a bias"
@@ -74,6 +75,9 @@ def _conv_arguments(block: Any, folded: bool) -> tuple[tuple[Any, ...], dict[str
         options["num_batches_tracked"] = _tensor(bn, buffers, "num_batches_tracked")
     elif bn.training:
         mean = variance = None
+    if type(bn) is nn.SyncBatchNorm and bn.training and dist.is_available() and dist.is_initialized():
+        group = bn.process_group or dist.group.WORLD
+        options["process_group"] = group if dist.get_world_size(group) > 1 else None
     affine = _tensor(bn, parameters, "weight"), _tensor(bn, parameters, "bias")
     return (conv_weight, mean, variance, *affine, bn.training or mean is None, bn.momentum, bn.eps), options
 

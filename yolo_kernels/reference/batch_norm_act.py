@@ -1,7 +1,11 @@
 """Batch normalisation, an activation and a residual."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
+
+from .synchronization import pool_statistics, update_running
 
 ACTIVATIONS = ("none", "silu", "relu", "leaky_relu", "hardswish")
 
@@ -10,6 +14,11 @@ def activate(z: Tensor, act: str, negative_slope: float) -> Tensor:
     if act == "leaky_relu":
         return F.leaky_relu(z, negative_slope)
     return z if act == "none" else getattr(F, act)(z)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight[:, None, None]
+    return x if bias is None else x + bias[:, None, None]
 
 
 def batch_norm_act(
@@ -25,13 +34,22 @@ def batch_norm_act(
     negative_slope: float = 0.1,
     residual: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """With no statistics to normalise by, the block is folded: only `weight` and `bias` apply."""
-    if training or running_mean is not None:
+    if training and process_group is not None:
+        wide, count = x.double(), x.shape[0] * x.shape[2] * x.shape[3]
+        own_mean = wide.sum((0, 2, 3)) / max(1, count)
+        own_variance = (wide - own_mean[:, None, None]).square().sum((0, 2, 3)) / max(1, count)
+        _, mean, variance = pooled = pool_statistics(count, own_mean, own_variance, process_group)
+        update_running(running_mean, running_var, pooled, momentum)
+        z = _affine((wide - mean[:, None, None]) * (variance[:, None, None] + eps).rsqrt(), weight, bias).to(
+            x.dtype
+        )
+    elif training or running_mean is not None:
         z = F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
     else:
-        z = x if weight is None else x * weight[:, None, None]
-        z = (z if bias is None else z + bias[:, None, None]).to(x.dtype)
+        z = _affine(x, weight, bias).to(x.dtype)
     if training and num_batches_tracked is not None:
         num_batches_tracked.add_(1)
     y = activate(z, act, negative_slope)
