@@ -1,4 +1,5 @@
 PYTHON ?= python3
+RESULTS ?= benchmarks/results
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 # Keeps freed memory in the process, so that neither side of a CPU benchmark pays for page faults.
@@ -35,6 +36,6 @@ format: .venv/ready
 bench: build
 	$(WARM_HEAP) $(BIN)/yolo-kernels bench $(ARGS)
 
-# Uses the Python at hand and installs nothing. PARTS picks some of: build tests sanitizer ops models.
+# Uses the Python at hand and installs nothing. PARTS picks some of: tests memcheck racecheck ops models.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check $(PARTS)
+	$(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(PARTS)

@@ -48,6 +48,8 @@ class Case(NamedTuple):
     op: str
     label: str
     prepare: Callable[[], Contest]
+    variants: tuple[str, ...] = ("",)
+    """The keys of the contest's `ours`, known before it is prepared."""
 
 
 def tolerance_for(dtype: torch.dtype) -> float:

@@ -39,4 +39,4 @@ def _contest() -> Contest:
 
 
 def block(_: Setup) -> Iterator[Case]:
-    yield Case("host", "one CBS block", _contest)
+    yield Case("host", "one CBS block", _contest, ("C++", "Triton, stubbed"))

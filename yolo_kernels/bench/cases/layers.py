@@ -47,7 +47,12 @@ def _pools(setup: Setup, op: str, fused: Layer, sizes: tuple[int, ...], chained:
     for batch in dict.fromkeys([setup.batch, 1]):
         shape = (batch, channels // 2, *grid)
         stock = functools.partial(pool, kernel_sizes=sizes, chained=chained)
-        yield Case(op, shape_label(shape), functools.partial(_contest, setup, shape, fused, stock, [], 10))
+        yield Case(
+            op,
+            shape_label(shape),
+            functools.partial(_contest, setup, shape, fused, stock, [], 10),
+            (*LAYOUTS,),
+        )
 
 
 def sppf(setup: Setup) -> Iterator[Case]:
@@ -77,4 +82,6 @@ def bn_silu(setup: Setup) -> Iterator[Case]:
     if not setup.all_shapes:
         shapes = list(dict.fromkeys(shapes[index * (len(shapes) - 1) // 3] for index in range(4)))
     for shape in shapes:
-        yield Case("bn_silu", shape_label(shape), functools.partial(_batch_norm_contest, setup, shape))
+        yield Case(
+            "bn_silu", shape_label(shape), functools.partial(_batch_norm_contest, setup, shape), (*LAYOUTS,)
+        )
