@@ -114,8 +114,8 @@ class Candidates {
   float floor_;
 };
 
-// Calls visit(key) on the shares' keys, best first, until it returns false. One counting pass deals them into
-// `sorted` by ranges of keys, and a range is sorted only when it is reached.
+// Calls visit(key, a key that is due soon) on the shares' keys, best first, until it returns false. One
+// counting pass deals them into `sorted` by ranges of keys, and a range is sorted only when it is reached.
 template <class Visit>
 void best_first(const Candidates* shares, int count, Key* sorted, Visit visit) {
   const auto for_each_key = [&](auto body) YK_LAMBDA {
@@ -144,7 +144,7 @@ void best_first(const Candidates* shares, int count, Key* sorted, Visit visit) {
       end = next[(best - sorted[position]) >> shift];
       if (end - position > 1) std::sort(sorted + position, sorted + end, IsBetter{});
     }
-    if (!visit(sorted[position])) return;
+    if (!visit(sorted[position], sorted[std::min(position + 8, total - 1)])) return;
   }
 }
 

@@ -1,5 +1,6 @@
-// A task owns a tile of one anchor's cells, and reads each logit once. Outputs have each cell's channels side
-// by side. Logits that are stored by channel get there through a transposition in registers.
+// A task owns a tile of one anchor's cells. It packs a few cells at a time into the output's order, by a
+// transposition in registers if they are stored by channel. While they are in L1, it takes their sigmoids as
+// one run of full registers, and then overwrites the boxes, with one cell per lane.
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "cpu/vector.h"
@@ -10,24 +11,40 @@ namespace {
 
 constexpr int kTile = 128;
 
-// Calls use(cell, first channel, logits, count) for all the channels of up to a register's worth of cells.
-template <class Element, class Use>
-YK_INLINE void for_each_run(const Level& level, const Element* from, int cells, int channels, Use use) {
+// Lays up to a register's worth of cells end to end.
+template <class Element, class Output>
+YK_INLINE void pack(const Level& level, const Element* from, int cells, int64_t channels, Output* to) {
   if (level.channel_step == 1) {
     for (int cell = 0; cell < cells; ++cell) {
+      const Element* const logits = from + cell * level.cell_step;
       for_each_vector(0, channels, [&](int64_t first, int count) YK_LAMBDA {
-        use(cell, first, load(from + cell * level.cell_step + first, count), count);
+        __builtin_prefetch(logits + kLanes * level.cell_step + first, 0, 2);
+        store(to + cell * channels + first, load(logits + first, count), count);
       });
     }
     return;
   }
   for_each_vector(0, channels, [&](int64_t first, int count) YK_LAMBDA {
-    Vector square[kLanes] = {};
-    for (int i = 0; i < count; ++i) {
-      square[i] = load_strided(from + (first + i) * level.channel_step, level.cell_step, cells);
+    Vector square[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      const Element* const logits = from + (first + std::min(i, count - 1)) * level.channel_step;
+      __builtin_prefetch(logits + 128 / sizeof(Element), 0,
+                         2);  // too many streams for the hardware to follow
+      square[i] = load_strided(logits, level.cell_step, cells);
     }
     transpose<kLanes>(square);
-    for (int cell = 0; cell < cells; ++cell) use(cell, first, square[cell], count);
+#pragma GCC unroll 16
+    for (int cell = 0; cell < kLanes; ++cell) {
+      if (cell < cells) store(to + cell * channels + first, square[cell], count);
+    }
+  });
+}
+
+template <class Element, class Output>
+YK_INLINE void store_sigmoids(const Element* from, Output* to, int64_t values) {
+  for_each_vector(0, values, [&](int64_t i, int count) YK_LAMBDA {
+    store(to + i, sigmoid(load(from + i, count)), count);
   });
 }
 
@@ -42,12 +59,14 @@ void decode_tile(const Predictions& predictions, int index, const Tile& tile, Ou
         level.values.as<Element>() + level.offset(tile.image, tile.anchor, first_cell);
     Output* const to =
         decoded + (tile.image * predictions.rows + level.row(tile.anchor, first_cell)) * channels;
-    const int64_t copied = ((tile.image * level.anchors + tile.anchor) * level.cells + first_cell) * channels;
-
-    for_each_run(level, from, cells, channels, [&](int cell, int first, Vector logits, int count) YK_LAMBDA {
-      if (copy) store(copy + copied + cell * channels + first, logits, count);
-      store(to + cell * channels + first, sigmoid(logits), count);
-    });
+    if (copy) {
+      Element* const packed = copy + level.packed_row(tile.image, tile.anchor, first_cell) * channels;
+      pack(level, from, cells, channels, packed);
+      store_sigmoids(packed, to, cells * channels);
+    } else {
+      pack(level, from, cells, channels, to);
+      store_sigmoids(to, to, cells * channels);
+    }
 
     Vector x, y;
     for (int lane = 0, column = first_cell % level.width, line = first_cell / level.width; lane < kLanes;

@@ -29,6 +29,7 @@ class KeptBoxes {
     Box<Vector> box;
     for (int i = 0; i < 4; ++i) box.at[i] = splat<Vector>(candidate.corners.at[i]);
     for (const Block* block = heads_[candidate.group]; block; block = block->next) {
+      if (!lane_bits(intersection_of(block->boxes, box) > 0.0f)) continue;  // saves the division
       if (lane_bits(overlaps(block->boxes, box, threshold))) return true;
     }
     return false;
@@ -69,11 +70,21 @@ Candidates search(const Nms& nms, int64_t image, int share, int shares, Key* key
   return candidates;
 }
 
+YK_INLINE void prefetch_box(const Nms& nms, int64_t image, Key key) {
+  const Place place = nms.predictions.place_of(image, index_of(key) / nms.classes);
+  const Level& level = nms.predictions.at[place.level];
+  const int64_t bytes = level.values.dtype == Dtype::float32 ? 4 : 2;
+  for (int i = 0; i < 4; ++i) {
+    __builtin_prefetch(level.values.as<char>() + (place.offset + i * level.channel_step) * bytes);
+  }
+}
+
 void suppress(const Nms& nms, int64_t image, const Candidates* found, int shares, Key* sorted,
               KeptBoxes& kept) {
   int count = 0;
   kept.clear();
-  best_first(found, shares, sorted, [&](Key key) YK_LAMBDA {
+  best_first(found, shares, sorted, [&](Key key, Key upcoming) YK_LAMBDA {
+    prefetch_box(nms, image, upcoming);
     const Candidate candidate = nms.candidate(image, key);
     if (kept.suppress(candidate, nms.options.iou_threshold)) return true;
     kept.add(candidate);

@@ -21,7 +21,7 @@ __global__ void decode_kernel(const __grid_constant__ Predictions predictions, T
     const unsigned cells = tile.end - tile.begin;
     const int64_t from = level.offset(tile.image, tile.anchor, tile.begin);
     const int64_t to = (tile.image * predictions.rows + level.row(tile.anchor, tile.begin)) * channels;
-    const int64_t copied = ((tile.image * level.anchors + tile.anchor) * level.cells + tile.begin) * channels;
+    const int64_t copied = level.packed_row(tile.image, tile.anchor, tile.begin) * channels;
 
     // A thread owns one logit at a time.
     for (unsigned i = threadIdx.x; i < cells * channels; i += kThreads) {

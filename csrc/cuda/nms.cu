@@ -195,7 +195,8 @@ __global__ void rank_kernel(const __grid_constant__ Nms nms, Workspace workspace
 }
 
 __device__ bool suppresses(const Nms& nms, const Candidate& better, const Candidate& worse) {
-  return better.group == worse.group && overlaps(better.corners, worse.corners, nms.options.iou_threshold);
+  return better.group == worse.group && intersection_of(better.corners, worse.corners) > 0 &&
+         overlaps(better.corners, worse.corners, nms.options.iou_threshold);
 }
 
 // Which lanes of a warp stay, given the lanes before each that would suppress it. Every pass settles at least

@@ -34,14 +34,19 @@ struct alignas(16) Candidate {
   int32_t group;  // only candidates of one group suppress each other
 };
 
+template <class T>
+YK_INLINE T intersection_of(const Box<T>& a, const Box<T>& b) {
+  return maximum(T{}, minimum(a.at[2], b.at[2]) - maximum(a.at[0], b.at[0])) *
+         maximum(T{}, minimum(a.at[3], b.at[3]) - maximum(a.at[1], b.at[1]));
+}
+
 // Unlike `iou_of`, this has no epsilon. A box that is empty, inverted or not finite gets an IoU of zero or
 // NaN with every other, so it neither suppresses nor is suppressed.
 template <class T>
 YK_INLINE auto overlaps(const Box<T>& a, const Box<T>& b, float threshold) {
-  const T width = maximum(T{}, minimum(a.at[2], b.at[2]) - maximum(a.at[0], b.at[0]));
-  const T height = maximum(T{}, minimum(a.at[3], b.at[3]) - maximum(a.at[1], b.at[1]));
+  const T intersection = intersection_of(a, b);
   const T areas = (a.at[2] - a.at[0]) * (a.at[3] - a.at[1]) + (b.at[2] - b.at[0]) * (b.at[3] - b.at[1]);
-  return width * height / (areas - width * height) > threshold;
+  return intersection / (areas - intersection) > threshold;
 }
 
 struct Nms {

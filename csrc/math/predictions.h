@@ -33,6 +33,11 @@ struct Level {
 
   YK_INLINE int row(int anchor, int cell) const { return first_row + anchor * cells + cell; }
 
+  // A cell's row in a contiguous copy of this level alone.
+  YK_INLINE int64_t packed_row(int64_t image, int anchor, int cell) const {
+    return (image * anchors + anchor) * cells + cell;
+  }
+
   template <class T>
   YK_INLINE T probability(T value) const {
     return is_logits ? sigmoid(value) : value;

@@ -83,7 +83,7 @@ def test_the_reference_equals_brute_force():
 
 
 @pytest.mark.parametrize("agnostic", [False, True])
-def test_equals_the_reference_on_thousands_of_candidates(detection_device, agnostic):
+def test_thousands_of_candidates_equal_the_reference(detection_device, agnostic):
     prediction = scene(1, 600, 5, side=150)
     options = {"conf_thres": 0.01, "multi_label": True, "agnostic": agnostic, "max_det": 400}
     assert_same_bits(run(prediction, detection_device, **options), by_reference(prediction, **options))
@@ -204,6 +204,14 @@ def test_a_trace_holds_for_other_inputs():
     assert_same_bits(traced(prediction), tuple(ops.nms(prediction, max_det=8)))
 
 
+def test_compiled_code_still_runs_the_kernel():
+    prediction = scene()
+    with cpu_calls() as calls:
+        found = torch.compile(lambda x: yk.non_max_suppression(x * 1), backend="eager")(prediction)
+    assert_same_bits(found, brute_force_nms(prediction))
+    assert calls.count("nms") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -228,3 +236,28 @@ def test_a_trace_holds_for_other_inputs():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         yk.non_max_suppression(**{"prediction": scene()} | arguments)
+
+
+@pytest.mark.gpu
+def test_the_padded_form_never_waits_and_replays_in_a_graph():
+    prediction, options = scene(4, 2000, 80).cuda(), {"multi_label": True, "classes": range(70)}
+    ops.nms(prediction, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # a synchronisation would end the capture with an error
+        found = ops.nms(prediction, **options)
+    prediction.copy_(scene(4, 2000, 80))
+    graph.replay()
+    assert_same_bits([rows.cpu() for rows in found.unpadded()], run(prediction, "cpu", **options))
+
+
+@pytest.mark.gpu
+def test_the_list_form_waits_once():
+    prediction = scene().cuda()
+    yk.non_max_suppression(prediction)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing CUDA operation") as caught:
+            yk.non_max_suppression(prediction)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) == 1

@@ -125,6 +125,10 @@ def _suppress(
     max_det: int,
     masks: int,
 ) -> PaddedBoxes:
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # A break in the graph costs less than the reference, unrolled `max_det` times.
+        arguments = source, conf_thres, iou_thres, chosen, agnostic, multi_label, labels, max_det, masks
+        return torch.compiler.disable(_suppress)(*arguments)
     first = source.levels[0]
     device, batch, channels = first.device, first.shape[0], first.shape[-1]
     thresholds = fraction("conf_thres", conf_thres), fraction("iou_thres", iou_thres)

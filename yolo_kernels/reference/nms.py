@@ -38,6 +38,13 @@ def decode_with_masks(
     return torch.cat([decoded, coefficients], 2)
 
 
+def _likely_rows(prediction: Tensor, threshold: float) -> Tensor:
+    """The rows whose objectness passes, in order, then enough others to make all images equally long."""
+    passes = (prediction[..., 4] > threshold).int()
+    order = passes.argsort(dim=1, descending=True, stable=True)
+    return prediction.take_along_dim(order[:, : max(1, int(passes.sum(1).max())), None], 1)
+
+
 def _candidates(scores: Tensor, objectness: Tensor, options: NmsOptions, wanted: Tensor | None) -> Tensor:
     """Which pairs of a row and a class take part."""
     passes = (objectness > options.confidence_threshold) & (scores > options.confidence_threshold)
@@ -59,6 +66,8 @@ def nms(
     """Under tracing no step may depend on the data, so it takes every one that any input could need."""
     batch, _, channels = prediction.shape
     classes = channels - 5 - masks
+    if not is_traced:
+        prediction = _likely_rows(prediction, options.confidence_threshold)
     centres, objectness, probabilities, coefficients = prediction.split([4, 1, classes, masks], 2)
     scores = probabilities * objectness
     passes = _candidates(scores, objectness, options, wanted).flatten(1)
