@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..ops.dispatch import KERNEL_DTYPES, Op
-from . import layout
+from . import head, layout
 from .blocks import fusion_of
 from .switching import modules_of
 from .wrapping import forward_of, is_switched_on
@@ -33,22 +33,30 @@ class Explanation(list[Row]):
 
 def _verdict(module: nn.Module) -> tuple[str | None, str | None]:
     is_detector, fusion = layout.is_detector(module), fusion_of(forward_of(module))
-    if not is_detector and fusion is None:
+    is_head = head.is_head(module)
+    if not is_detector and not is_head and fusion is None:
         return None, "its forward has no fused form"
     if not is_switched_on(module):
         return None, "it is not patched"
+    if is_head:
+        reason = head.obstacle(module)
+        return (None, reason) if reason else _kernel(module, "decode", "decode")
     if fusion is None:
         reason = layout.obstacle(module)
         return (None, f"not channels-last, since {reason}") if reason else ("channels-last", None)
     if isinstance(reason := fusion.arguments(module), str):
         return None, reason
+    return _kernel(module, fusion.title, fusion.op)
+
+
+def _kernel(module: nn.Module, title: str, op: str) -> tuple[str | None, str | None]:
     tensor = next(itertools.chain(module.parameters(), [torch.empty(0)]))
     if tensor.dtype not in KERNEL_DTYPES:
         return None, f"{tensor.dtype} has no kernel"
-    backend = Op.registry[fusion.op].backend(tensor.device)
+    backend = Op.registry[op].backend(tensor.device)
     if backend.kernels is None:
         return None, backend.problem or f"{tensor.device.type} has no kernel"
-    return f"{fusion.title}: {backend.name}", None
+    return f"{title}: {backend.name}", None
 
 
 def explain(model: nn.Module) -> Explanation:

@@ -27,7 +27,7 @@ _TORCH_LAYERS = frozenset(
 # All that the known blocks, heads and layer loops mention. Detect's one view splits the channel axis, which
 # works in either layout, and its results are contiguous.
 _BLOCK_NAMES = HARMLESS_NAMES | set("add d conv bn act cv1 cv2 cv3 cv4 m shortcut".split())
-_HEAD_NAMES = HARMLESS_NAMES | set(
+HEAD_NAMES = HARMLESS_NAMES | set(
     "m nl na nc no shape view reshape permute contiguous training export dynamic grid anchor_grid _make_grid "
     "isinstance Segment split sigmoid stride anchors classic decode zip".split()
 )
@@ -59,7 +59,7 @@ def obstacle(detector: Any) -> str | None:
         if has_hooks(module):
             return f"a {type(module).__name__} in it has hooks"
         if type(module) not in _TORCH_LAYERS or "forward" in module.__dict__:
-            names = _HEAD_NAMES if module is head else _BLOCK_NAMES
+            names = HEAD_NAMES if module is head else _BLOCK_NAMES
             if not _mentions_only(getattr(module.forward, "__func__", None), names):
                 return f"its {type(module).__name__} may depend on the layout"
         pending += [child for child in module._modules.values() if child is not None]

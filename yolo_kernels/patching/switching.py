@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from . import layout
+from . import head, layout
 from .blocks import fusion_of
 from .wrapping import SWITCH, wrap
 
@@ -18,15 +18,18 @@ def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def patch(model: Model) -> Model:
-    """Make a model's Conv, Bottleneck, SPP and SPPF blocks run on the fused ops, in place, and return it.
+    """Make a model's Conv, Bottleneck, SPP, SPPF and Detect blocks run on the fused ops, and return it.
 
-    Blocks are recognised by what they compute, not by their names, and the others are left alone. Modules,
-    parameters and state-dict keys stay as they are. `explain` tells what runs where.
+    It works in place. Blocks are recognised by what they compute, not by their names, and the others are
+    left alone. Modules, parameters and state-dict keys stay as they are.
+    `explain` tells what runs where.
     """
     for _, module in modules_of(model):
         for name in ("forward", "forward_fuse"):
             if fusion := fusion_of(getattr(type(module), name, None)):
                 wrap(module, name, fusion.attempt)
+        if head.is_head(module):
+            head.switch_on(module)
         if layout.is_detector(module):
             wrap(module, layout.METHOD, layout.forward_channels_last)
     return model
