@@ -9,6 +9,7 @@ import tempfile
 import warnings
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 
 def is_installed() -> bool:
@@ -19,7 +20,8 @@ def load(name: str) -> ModuleType:
     """Import `yolov5.<name>` with its network calls off, and undo its edits to this process."""
     settings = Path(tempfile.gettempdir(), f"yolo-kernels-upstream-{Path.home().name}")
     settings.mkdir(exist_ok=True)
-    environment, path = dict(os.environ), list(sys.path)
+    pillow: Any = importlib.import_module("PIL.Image")
+    environment, path, open_picture = dict(os.environ), list(sys.path), pillow.open
     os.environ.update(
         YOLO_OFFLINE="1",
         YOLO_AUTOINSTALL="0",
@@ -35,6 +37,6 @@ def load(name: str) -> ModuleType:
         logging.getLogger("yolov5").setLevel(logging.WARNING)  # it prints every model that it builds
         return module
     finally:
-        sys.path[:] = path
+        sys.path[:], pillow.open = path, open_picture
         os.environ.clear()
         os.environ.update(environment)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import host, layers, loss, model
+from . import detection, host, layers, loss, model
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -12,6 +12,9 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "iou": loss.iou,
     "targets": loss.targets,
     "loss": loss.loss,
+    "decode": detection.decode,
+    "nms": detection.nms,
+    "boxes": detection.boxes,
     "host": host.block,
     "inference": model.inference,
     "step": model.step,
