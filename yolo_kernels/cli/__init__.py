@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench, doctor
+from . import bench, detect, doctor
 
-_COMMANDS = {"bench": bench, "doctor": doctor}
+_COMMANDS = {"bench": bench, "detect": detect, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

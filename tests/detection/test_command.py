@@ -1,0 +1,179 @@
+"""`yolo-kernels detect`, on a model with random weights that finds something everywhere."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+import yolo_kernels as yk
+from tests.models.support import small_config
+from yolo_kernels.cli import main
+from yolo_kernels.detection import Detector, detect
+from yolo_kernels.detection.media import Video
+
+OUTPUT = Path("runs/detect")
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = yk.models.build(small_config())
+    model.names = ["[bold]cat", "dog[/]"]
+    for conv in model.head.m:
+        conv.bias.data.fill_(1)
+    yk.models.save(model, "model.pt")
+
+
+def command(source, *options):
+    return main(
+        ["detect", "--weights", "model.pt", "--source", source, "--size", "32", "--max-det", "3", *options]
+    )
+
+
+def noise():
+    return np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
+
+
+def pictures(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise()).save(name)
+
+
+def video(name, frames):
+    writer = cv2.VideoWriter(name, cv2.VideoWriter.fourcc(*"MJPG"), 12, (64, 48))
+    for _ in range(frames):
+        writer.write(noise())
+    writer.release()
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def entries(folder=OUTPUT):
+    return json.loads((folder / "detections.json").read_text())
+
+
+def test_a_folder(capsys):
+    pictures("in/a.jpg", "in/写真.PNG", "in/deeper/b.jpg", "in/.hidden.jpg")
+    Path("in/notes.txt").write_text("no picture")
+    assert command("in", "--save-conf") == 0
+    written = contents(OUTPUT)
+    assert set(written) == {
+        "annotated/a.jpg",
+        "annotated/写真.jpg",
+        "labels/a.txt",
+        "labels/写真.txt",
+        "detections.json",
+    }
+    found = Detector("model.pt", size=32, max_det=3)("in/a.jpg")
+    assert written["labels/a.txt"].decode() == found.yolo_text(scores=True)
+    expected = {"file": "in/a.jpg", "frame": None, "width": 64, "height": 48, "labels": "labels/a.txt"}
+    assert entries()[0] == expected | {"detections": found.records()}
+    assert Image.open(OUTPUT / "annotated/a.jpg").size == (64, 48)
+    summary = capsys.readouterr().out
+    for text in (
+        "decode and NMS",
+        "Pictures: 2",
+        "Boxes: 6",
+        found.records()[0]["name"],
+        "Results: runs/detect",
+    ):
+        assert text in summary
+
+
+def test_a_glob_whose_files_share_names():
+    pictures("in/x/a.jpg", "in/x/a.png", "in/x/a-2.jpg", "in/y/a.jpg")
+    assert command("in/**", "--no-pictures") == 0
+    labels = {entry["file"]: entry["labels"] for entry in entries()}
+    assert labels == {
+        "in/x/a-2.jpg": "labels/x/a-2.txt",
+        "in/x/a.jpg": "labels/x/a.txt",
+        "in/x/a.png": "labels/x/a-3.txt",
+        "in/y/a.jpg": "labels/y/a.txt",
+    }
+    assert set(contents(OUTPUT)) == {*labels.values(), "detections.json"}
+
+
+def test_videos():
+    video("clip é.avi", 5), video("other.avi", 2)
+    assert command("*.avi") == 0
+    assert [entry["frame"] for entry in entries()] == [0, 1, 2, 3, 4, 0, 1]
+    assert len(contents(OUTPUT / "labels/clip é.avi")) == 5
+    annotated = Video(OUTPUT / "annotated/clip é.mp4")
+    assert (annotated.frame_rate, [frame.shape for frame in annotated]) == (12, [(48, 64, 3)] * 5)
+
+
+def test_unreadable_files_are_named_and_skipped(capsys):
+    pictures("in/cut.jpg", "in/good.jpg")
+    video("in/short.avi", 20)
+    for path in (Path("in/cut.jpg"), Path("in/short.avi")):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    Path("in/[red]empty.png").touch()
+    Path("in/text.mp4").write_text("no video")
+    Path("in/link.jpg").symlink_to("absent.jpg")
+    assert command("in") == 1
+    summary, errors = capsys.readouterr()
+    causes = {"cut.jpg": "truncated", "[red]empty.png": "not a picture", "text.mp4": "no frame"}
+    for name, cause in (causes | {"link.jpg": "No such file", "short.avi": "of its 20 frames"}).items():
+        assert [cause in line for line in errors.splitlines() if f"in/{name}" in line] == [True]
+    assert "Unreadable files: 5 of 6" in summary
+    assert {entry["file"] for entry in entries()} == {"in/good.jpg", "in/short.avi"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_are_not_utf_8(capsys):
+    pictures("in/\udce9.jpg")
+    Path("in/\udce9.mp4").touch()
+    assert command("in") == 1
+    assert [entry["file"] for entry in entries()] == ["in/\udce9.jpg"]
+    assert "must be valid UTF-8" in capsys.readouterr().err
+
+
+def test_earlier_results_and_sources_are_never_overwritten():
+    pictures("in/[1].jpg")
+    assert command("in/[1].jpg") == 0
+    before = contents(OUTPUT), contents("in")
+    assert [command("in", "--max-det", "1"), command("in", "--output", "in")] == [0, 0]
+    assert (contents(OUTPUT), contents("in")) == before
+    assert [len(entries(Path(name))[0]["detections"]) for name in ("runs/detect-2", "in-2")] == [1, 3]
+
+
+def test_an_interrupted_run_leaves_valid_results():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    pictures("in/a.jpg", "in/b.jpg")
+    with pytest.raises(KeyboardInterrupt):
+        detect(Detector("model.pt", size=32), "in", on_progress=interrupt)
+    assert [entry["file"] for entry in entries()] == ["in/a.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "'absent' is not a file, a folder or a glob"),
+        (["."], "has no pictures or videos"),
+        (["in", "--weights", "absent.pt"], "absent.pt"),
+        (["in", "--iou-thres", "45"], "iou_thres must be from 0 to 1"),
+        (["in", "--output", "model.pt/results"], "model.pt"),
+    ],
+)
+def test_a_run_that_cannot_start_says_why_and_writes_nothing(capsys, arguments, message):
+    pictures("in/a.jpg")
+    assert command(*arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("runs").exists()
+
+
+def test_the_package_and_its_other_commands_load_no_picture_library():
+    program = "import sys, yolo_kernels.cli; print({'cv2', 'PIL'} & set(sys.modules))"
+    root = Path(yk.__file__).parents[1]
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root) == "set()\n"

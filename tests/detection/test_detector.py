@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+import yolo_kernels as yk
+from yolo_kernels.detection import Detections, Detector, read_picture
+from yolo_kernels.detection.letterbox import Letterbox
+
+
+def save_turned(image, path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    image.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=98)
+
+
+def save_16_bit(image, path):
+    Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 257).save(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("turned.jpg", save_turned),
+        ("turned.png", save_turned),
+        (
+            "turned.tif",
+            lambda image, path: image.transpose(Image.Transpose.ROTATE_90).save(path, tiffinfo={274: 6}),
+        ),
+        ("grey.png", lambda image, path: image.convert("L").save(path)),
+        ("alpha.png", lambda image, path: image.convert("RGBA").save(path)),
+        ("palette.png", lambda image, path: image.quantize().save(path)),
+        ("cmyk.jpg", lambda image, path: image.convert("CMYK").save(path, quality=98)),
+        ("deep.png", save_16_bit),
+        ("deep.tif", save_16_bit),
+        ("写真 é.JPG", lambda image, path: image.save(path, quality=98)),
+    ],
+)
+def test_photos_as_cameras_save_them(detector, photos, tmp_path, name, save):
+    giraffe = Image.open(photos[1])
+    giraffe = giraffe.convert("L") if name.startswith(("grey", "deep")) else giraffe
+    save(giraffe, tmp_path / name)
+    found, expected = detector(tmp_path / name), detector(giraffe)
+    assert np.abs(found.picture.astype(int) - np.asarray(giraffe.convert("RGB"))).mean() < 5
+    assert found.records()[0]["name"] == "giraffe"
+    assert yk.ops.box_iou(found.boxes[0, :4], expected.boxes[0, :4], "iou", "xyxy") > 0.8
+
+
+def test_what_is_transparent_is_white(tmp_path):
+    Image.new("RGBA", (4, 4), (200, 0, 0, 0)).save(tmp_path / "hidden.png")
+    assert (read_picture(tmp_path / "hidden.png") == 255).all()
+
+
+@pytest.mark.parametrize(("width", "height"), [(640, 426), (333, 500), (50, 37), (7680, 4320)])
+def test_letterboxing_takes_a_box_back_to_where_it_was(width, height):
+    picture, box = np.zeros((height, width, 3), np.uint8), [width // 5, height // 3, width // 2, height - 9]
+    picture[box[1] : box[3], box[0] : box[2]] = 255
+    letterbox = Letterbox.fit(picture, 320, 32)
+    image = letterbox.apply(picture)
+    y, x = np.nonzero(image[..., 0] > 127)
+    corners = torch.tensor([[x.min(), y.min(), x.max() + 1, y.max() + 1], [-9, -9, 999, 999]]).float()
+    assert (max(image.shape), min(image.shape[:2]) % 32) == (320, 0)
+    expected = torch.tensor([box, [0, 0, width, height]]).float()
+    torch.testing.assert_close(
+        letterbox.restore(corners), expected, rtol=0, atol=0.51 * max(width, height) / 320
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3000), (3000, 2)])
+def test_a_picture_of_any_shape(detector, shape):
+    found = detector(np.zeros((*shape, 3), np.uint8))
+    assert (found.boxes.shape, found.yolo_text(), found.annotated().size) == ((0, 6), "", shape[::-1])
+
+
+def test_text_json_and_drawing():
+    picture = np.zeros((426, 640, 3), np.uint8)
+    found = Detections(torch.tensor([[385.52992, 60.030003, 600.50016, 357.190137, 0.5, 1]]), picture, "a猫")
+    assert found.yolo_text() == "1 0.770336 0.489695 0.335891 0.697559\n"
+    assert found.yolo_text(scores=True).endswith(" 0.697559 0.500000\n")
+    assert found.records() == [
+        {"class": 1, "name": "猫", "score": 0.5, "box": [385.53, 60.03, 600.5, 357.19]}
+    ]
+    drawn = np.asarray(found.annotated())
+    assert (drawn[200, 386].any(), drawn[200, 500].any(), picture.any()) == (True, False, False)
+
+
+def test_classes_by_name_or_number_and_the_callers_model_is_untouched(trained, photos):
+    for classes in ("bowl", ["45"], [45]):
+        records = Detector(trained, size=320, classes=classes, conf_thres=0.1)(photos[0]).records()
+        assert {record["name"] for record in records} == {"bowl"}
+    assert isinstance(trained.head, yk.models.Detect)
+    assert hasattr(trained.model[0], "bn")
+
+
+def test_half_precision(trained, photos):
+    full, half = (Detector(trained, size=160, half=half)(photos[1]).boxes for half in (False, True))
+    torch.testing.assert_close(half[0], full[0], rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"size": 100}, "multiple of the model's stride, 32"),
+        ({"conf_thres": 25}, "conf_thres must be from 0 to 1"),
+        ({"classes": ["unicorn"]}, "no class 'unicorn'"),
+        ({"classes": [80]}, "classes are 0 to 79"),
+        ({"device": "graphics"}, "device must be"),
+        ({"device": "cuda:99"}, "no such device"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(trained, settings, message):
+    with pytest.raises(ValueError, match=message):
+        Detector(trained, **settings)
+
+
+def test_bad_pictures(detector):
+    with pytest.raises(ValueError, match="RGB uint8"):
+        detector(np.zeros((4, 4, 3)))
+    with pytest.raises(TypeError, match="not Tensor"):
+        detector(torch.zeros(3, 4, 4))
+    with pytest.raises(ValueError, match=r"'absent\.jpg': No such file"):
+        detector("absent.jpg")

@@ -1,0 +1,133 @@
+"""A patched model with letterboxing in front of it and NMS behind."""
+
+import copy
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from .. import models, ops
+from ..patching import patch
+from ..patching.head import logit_views
+from .detections import Detections
+from .letterbox import Letterbox
+from .media import as_viewed, read_picture
+from .timing import Stopwatch
+
+Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+
+
+class _LogitsOnly(nn.Module):
+    """Takes a Detect's place in the list of layers."""
+
+    def __init__(self, head: Any) -> None:
+        super().__init__()
+        self.head, self.i, self.f = head, head.i, head.f
+
+    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
+        return logit_views(self.head, features)
+
+
+def _usable_device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        present = device.type == "cpu" or (device.index or 0) < torch.get_device_module(device).device_count()
+    except RuntimeError as error:
+        raise ValueError(f"device must be one such as 'cpu', 'cuda' or 'cuda:1', not {name!r}") from error
+    if not present:
+        raise ValueError(f"device is {name!r}, but torch finds no such device")
+    return device
+
+
+def _class_number(label: int | str, names: list[str]) -> int:
+    if label in names:
+        return names.index(str(label))
+    if isinstance(label, str) and not label.isdecimal():
+        raise ValueError(f"the model has no class {label!r}. It has {', '.join(map(repr, names))}")
+    return int(label)
+
+
+def _pixels(picture: Picture) -> np.ndarray:
+    if isinstance(picture, str | os.PathLike):
+        return read_picture(picture)
+    if isinstance(picture, Image.Image):
+        return as_viewed(picture)
+    if not isinstance(picture, np.ndarray):
+        raise TypeError(f"a picture must be a path, a PIL image or an array, not {type(picture).__name__}")
+    if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or picture.size == 0:
+        raise ValueError(
+            f"an array must be (height, width, 3) RGB uint8, not {picture.shape} {picture.dtype}"
+        )
+    return picture
+
+
+class Detector:
+    """Call it on a path, a PIL image or an RGB array, and get the `Detections` in that picture's pixels.
+
+    Args:
+        weights: A checkpoint's path, or a model from `yolo_kernels.models`, which is copied.
+        size: The longer side of the model's input, a multiple of its stride.
+        device: By default, the GPU if there is one.
+        half: Run the model in float16.
+        classes: The names or numbers of the classes to keep. By default, all.
+
+    The other arguments are those of `non_max_suppression`.
+    """
+
+    def __init__(
+        self,
+        weights: str | os.PathLike[str] | models.DetectionModel,
+        *,
+        size: int = 640,
+        device: str | torch.device | None = None,
+        half: bool = False,
+        conf_thres: float = 0.25,
+        iou_thres: float = 0.45,
+        classes: Iterable[int | str] | int | str | None = None,
+        agnostic: bool = False,
+        max_det: int = 1000,
+    ) -> None:
+        self.device, self.dtype = _usable_device(device), torch.float16 if half else torch.float32
+        model = copy.deepcopy(weights) if isinstance(weights, models.DetectionModel) else models.load(weights)
+        head = model.head
+        self.size, self.stride, self.names = size, int(head.stride.max()), list(model.names)
+        if not isinstance(size, int) or size <= 0 or size % self.stride:
+            raise ValueError(
+                f"size must be a positive multiple of the model's stride, {self.stride}, not {size}"
+            )
+        if model.yaml.get("ch", 3) != 3:
+            raise ValueError(f"the model takes {model.yaml['ch']} channels, but pictures have 3")
+        chosen = [classes] if isinstance(classes, int | str) else classes
+        self._suppress = functools.partial(
+            ops.nms_from_logits,
+            anchors=head.anchors.to(self.device, torch.float32),
+            strides=head.stride.to(self.device, torch.float32),
+            classic=head.classic,
+            conf_thres=conf_thres,
+            iou_thres=iou_thres,
+            classes=None if chosen is None else [_class_number(label, self.names) for label in chosen],
+            agnostic=agnostic,
+            max_det=max_det,
+        )
+        # An empty batch checks the settings before any picture is read.
+        self._suppress([torch.empty(0, head.na, 1, 1, head.no, device=self.device)] * head.nl)
+        model.model[-1] = _LogitsOnly(head)
+        self._model = patch(model.eval().fuse().to(self.device, self.dtype))
+
+    def __call__(self, picture: Picture, stopwatch: Stopwatch | None = None) -> Detections:
+        pixels, stopwatch = _pixels(picture), stopwatch or Stopwatch(self.device)
+        with stopwatch.stage("letterbox"):
+            letterbox = Letterbox.fit(pixels, self.size, self.stride)
+            batch = torch.from_numpy(letterbox.apply(pixels)[None]).to(self.device)
+            batch = batch.permute(0, 3, 1, 2).to(self.dtype).div_(255)  # channels-last
+        with stopwatch.stage("model"), torch.no_grad():
+            levels = self._model(batch)
+        with stopwatch.stage("decode and NMS"):
+            found = self._suppress(levels).unpadded()[0].cpu()
+            boxes = torch.cat([letterbox.restore(found[:, :4]), found[:, 4:]], 1)
+        return Detections(boxes, pixels, self.names)
