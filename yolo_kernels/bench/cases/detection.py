@@ -129,7 +129,9 @@ def _by_batch(
 ) -> Iterator[Case]:
     for batch in dict.fromkeys([setup.batch, 1]):
         prepare = functools.partial(contest, replace(setup, batch=batch), *more)
-        yield Case(op, f"batch {batch}, {label}".strip(", "), prepare)
+        yield Case(
+            op, f"batch {batch}, {label}".strip(", "), prepare, ("",) if op == "nms" else tuple(_LAYOUTS)
+        )
 
 
 def decode(setup: Setup) -> Iterator[Case]:
