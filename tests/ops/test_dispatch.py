@@ -27,11 +27,10 @@ def block(x):
     [
         lambda x: torch.jit.trace(block, x, check_trace=False),
         lambda x: make_fx(block)(x),
-        lambda x: torch.compile(block, backend="aot_eager", fullgraph=True),
         lambda x: lambda y: torch.vmap(block)(y[None])[0],
         lambda x: lambda y: block(y.double()).float(),
     ],
-    ids=["jit.trace", "make_fx", "compile", "vmap", "float64"],
+    ids=["jit.trace", "make_fx", "vmap", "float64"],
 )
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 def test_what_cannot_see_a_kernel_gets_the_reference(transform):

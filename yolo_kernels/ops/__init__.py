@@ -3,6 +3,7 @@
 from ..reference.build_targets import Matches
 from ..reference.detection_loss import LossOptions
 from ..reference.nms import PaddedBoxes
+from . import registered
 from .batch_norm_act import batch_norm_act, conv_bn_act
 from .box_iou import box_iou
 from .build_targets import build_targets
@@ -25,6 +26,7 @@ __all__ = [
     "nms",
     "nms_from_logits",
     "reference_only",
+    "registered",
     "spp_pool",
     "sppf_pool",
 ]

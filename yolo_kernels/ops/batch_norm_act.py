@@ -9,8 +9,9 @@ from torch import Tensor
 from ..kernels import loading
 from ..kernels.arguments import Normalization, RunningStatistics
 from ..reference import batch_norm_act as reference
+from ..reference.synchronization import update_running
 from .checks import check_feature_map, check_first_order, check_floating, index_of
-from .dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
+from .dispatch import KERNEL_DTYPES, Op, sample_values, takes_registered_op, with_gradients
 from .layout import conform, prefers_channels_last
 from .synchronization import Synchronized
 
@@ -130,13 +131,16 @@ def _check(x: Tensor, block: Block) -> bool:
 
 def _run(x: Tensor, block: Block, owns_x: bool) -> Tensor:
     activation = index_of("act", block.act, reference.ACTIVATIONS)
-    kernels = OP.kernels(x) if _check(x, block) else None
     is_synchronized = block.training and block.process_group is not None
-    if kernels is None or (x.numel() == 0 and not is_synchronized):
-        return reference.batch_norm_act(x, *block)
+    has_kernel = _check(x, block) and (x.numel() > 0 or is_synchronized)
     weight, bias, residual = block.weight, block.bias, block.residual
     if residual is not None and residual.dtype != x.dtype:
         return _run(x, block._replace(residual=None), owns_x) + residual
+    if has_kernel and not is_synchronized and takes_registered_op("batch_norm_act", x):
+        return _run_registered(x, block, activation)
+    kernels = OP.kernels(x) if has_kernel else None
+    if kernels is None:
+        return reference.batch_norm_act(x, *block)
     if is_synchronized:
         kernels = Synchronized(kernels, block.process_group)
 
@@ -149,6 +153,21 @@ def _run(x: Tensor, block: Block, owns_x: bool) -> Tensor:
     x = conform(x, channels_last)
     out = x if owns_x else torch.empty_like(x)
     _forward(x, out, channels_last, kernels, block, activation)
+    return out
+
+
+def _run_registered(x: Tensor, block: Block, activation: int) -> Tensor:
+    """The running statistics are updated here, in operators that the compiler fuses."""
+    running_mean, running_var, weight, bias, training, momentum, eps, _, slope, residual, counter, _ = block
+    given = (None, None) if training else (running_mean, running_var)
+    out, mean, variance = torch.ops.yolo_kernels.batch_norm_act(
+        x, residual, weight, bias, *given, eps, activation, slope, training
+    )
+    if training:
+        count = torch.full_like(mean, x.numel() // x.shape[1])
+        update_running(running_mean, running_var, (count, mean, variance), momentum)
+        if counter is not None:
+            counter.add_(1)
     return out
 
 

@@ -1,6 +1,7 @@
 """Target building: every level, anchor and neighbouring cell in one call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ..kernels.arguments import MatchRule
 from ..kernels.devices import launch
 from ..reference import build_targets as reference
 from ..reference.build_targets import Matches
-from .dispatch import Op, sample_values
+from .dispatch import Op, sample_values, takes_registered_op
 from .target_checks import check_rows, check_shapes, readable, status_for
 
 _LARGEST_INDEX = 2**24  # float32 holds every whole number up to here
@@ -47,19 +48,29 @@ def build_targets(
                 f"{_LARGEST_INDEX}, not {tuple(size)}"
             )
     targets, anchors = readable(targets), readable(anchors)
+    rule = MatchRule(batch_size, num_classes, anchor_t, classic)
+    if takes_registered_op("build_targets", targets):
+        heights, widths = zip(*grid_sizes, strict=True)
+        return Matches(
+            *torch.ops.yolo_kernels.build_targets(targets.detach(), anchors.detach(), heights, widths, *rule)
+        )
     kernels = OP.kernels(targets)
     if kernels is None:
         check_rows(targets, batch_size, num_classes)
         return reference.build_targets(targets, anchors, grid_sizes, anchor_t, classic)
+    matches = reference.allocate_matches(targets, anchors)
+    fill_matches(kernels, matches, targets, anchors, grid_sizes, rule)
+    return matches
 
+
+def fill_matches(
+    kernels: Any, matches: Matches, targets: Tensor, anchors: Tensor, grid_sizes: Any, rule: MatchRule
+) -> None:
     device = targets.device
     status = status_for(device)
     status.before_launch()
-    matches = reference.allocate_matches(targets, anchors)
-    rule = MatchRule(batch_size, num_classes, anchor_t, classic)
     launch(kernels.build_targets, device, targets, anchors, grid_sizes, rule, *matches, status.tensor)
     status.after_launch(targets)
-    return matches
 
 
 def sample_targets(device: torch.device) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from ..reference.box_iou import KINDS
 from ..reference.detection_loss import LossOptions
 from .build_targets import sample_targets
 from .checks import check_first_order, check_floating, index_of
-from .dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
+from .dispatch import KERNEL_DTYPES, Op, sample_values, takes_registered_op, with_gradients
 from .target_checks import INDEX_LIMIT, check_rows, check_shapes, readable, status_for
 
 
@@ -45,11 +45,19 @@ def detection_loss(
     kind = index_of("iou", options.iou, KINDS)
     first = predictions[0]
     balance = _balance_tensor(balance, len(predictions), options, first.device)
-    kernels = OP.kernels(first)
-    if kernels is None or any(logits.dtype not in KERNEL_DTYPES for logits in predictions):
+    has_kernel = all(logits.dtype in KERNEL_DTYPES for logits in predictions)
+    settings = (*options[:9], kind, *options[10:])
+    if has_kernel and takes_registered_op("detection_loss", first):
+        numbers, choices = [float(value) for value in settings[:9]], [int(value) for value in settings[9:]]
+        problem = list(predictions), readable(targets), readable(anchors), balance, numbers, choices
+        loss, parts, updated, _ = torch.ops.yolo_kernels.detection_loss(*problem)
+        if options.autobalance_level >= 0:
+            balance.copy_(updated)
+        return loss, parts
+    kernels = OP.kernels(first) if has_kernel else None
+    if kernels is None:
         check_rows(targets, first.shape[0], first.shape[4] - 5)
         return reference.detection_loss(predictions, targets, anchors, balance, options)
-    settings = (*options[:9], kind, *options[10:])
     return DetectionLoss.apply(
         (kernels, readable(targets), readable(anchors), settings, balance), *predictions
     )
@@ -94,21 +102,25 @@ def _balance_tensor(
     return balance
 
 
+def fill_loss(kernels: Any, problem: tuple[Any, ...], balance: Tensor, loss: Tensor, parts: Tensor) -> None:
+    """`problem` is the predictions, targets, anchors, settings and workspace."""
+    device = loss.device
+    status = status_for(device)
+    status.before_launch()
+    launch(kernels.loss_forward, device, *problem, balance, loss, parts, status.tensor)
+    status.after_launch(problem[1])
+
+
 class DetectionLoss(torch.autograd.Function):
     """Keeps the logits and a workspace of eight bytes per cell and sixty per possible match."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *predictions: Tensor) -> tuple[Tensor, Tensor]:
         kernels, targets, anchors, settings, balance = call
-        device = targets.device
-        status = status_for(device)
-        status.before_launch()
         size = kernels.loss_workspace_bytes(predictions, targets, anchors)
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        workspace = targets.new_empty(size, dtype=torch.uint8)
         loss, parts = balance.new_empty(1), balance.new_empty(3)
-        problem = predictions, targets, anchors, settings, workspace
-        launch(kernels.loss_forward, device, *problem, balance, loss, parts, status.tensor)
-        status.after_launch(targets)
+        fill_loss(kernels, (predictions, targets, anchors, settings, workspace), balance, loss, parts)
         if settings[-1] >= 0:
             torch.autograd.graph.increment_version(balance)
         ctx.save_for_backward(workspace, *predictions)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from ..kernels import devices, loading
 from ..kernels.loading import REFERENCE, Backend
 
 KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
@@ -47,13 +50,39 @@ def reference_only() -> contextlib._GeneratorContextManager[None]:
 def is_traced(tensor: Any) -> bool:
     """Whether something is recording or transforming PyTorch's operators, and would miss a kernel."""
     return (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or type(tensor) not in _PLAIN_TYPES
         or torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
         or forward_ad._current_level >= 0
     )
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_compiled() -> bool:
+    """Whether `torch.compile` is tracing. An export is not that: it must hold standard operators only."""
+    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
+
+
+@constant_when_compiled
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
+def _has_kernels(op: str, device: torch.device) -> bool:
+    return Op.registry[op].chosen_kernels(device) is not None
+
+
+def takes_registered_op(op: str, tensor: Tensor) -> bool:
+    """Whether a call should go through `torch.ops.yolo_kernels`. See registered.py."""
+    return is_compiled() and tensor.dtype in KERNEL_DTYPES and _has_kernels(op, tensor.device)
 
 
 class Op:
@@ -76,7 +105,10 @@ class Op:
         """The kernels for a call on `tensor`, or None for the reference."""
         if is_traced(tensor) or tensor.dtype not in KERNEL_DTYPES:
             return None
-        backend = _override.backend or self._chosen.get(tensor.device) or self.backend(tensor.device)
+        return self.chosen_kernels(tensor.device)
+
+    def chosen_kernels(self, device: torch.device) -> Any:
+        backend = _override.backend or self._chosen.get(device) or self.backend(device)
         if backend.problem:
             self._report(backend.problem)
         return backend.kernels
@@ -99,16 +131,14 @@ class Op:
             with use(candidate), torch.autograd.set_multithreading_enabled(False):
                 return [tensor.detach().cpu() for tensor in self.sample(device)]
 
-        # A new thread has none of the caller's autocast, inference mode or saved-tensor hooks.
-        with ThreadPoolExecutor(1) as thread:
-            try:
-                actual, expected = thread.map(results, (backend, REFERENCE))
-                torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                advice = "Check that the driver suits torch's CUDA version and that a C compiler is installed"
-                return loading.missing(f"the {backend.name} kernel of {self.name} failed ({error}). {advice}")
+        try:
+            actual, expected = isolated(lambda: (results(backend), results(REFERENCE)))
+            torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            advice = "Check that the driver suits torch's CUDA version and that a C compiler is installed"
+            return loading.missing(f"the {backend.name} kernel of {self.name} failed ({error}). {advice}")
         return backend
 
     @staticmethod
@@ -117,7 +147,13 @@ class Op:
             raise RuntimeError(f"YOLO_KERNELS_STRICT forbids the reference, but {problem}.")
         if problem not in _reported:
             _reported.add(problem)
-            warnings.warn(f"yolo_kernels is using slower plain PyTorch, because {problem}.", stacklevel=4)
+            warnings.warn(f"yolo_kernels is using slower plain PyTorch, because {problem}.", stacklevel=5)
+
+
+def isolated(function: Callable[[], Result]) -> Result:
+    """Call in a new thread, which has none of the caller's autocast, inference mode or saved-tensor hooks."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
 
 
 def sample_values(device: torch.device, *shape: int) -> Tensor:

@@ -34,3 +34,9 @@ def conform(x: Tensor, channels_last: bool) -> Tensor:
     if x.is_contiguous(memory_format=wanted) or _is_channel_slice(x, channels_last):
         return x
     return x.contiguous(memory_format=wanted)
+
+
+def empty_map(like: Tensor, channels: int, channels_last: bool) -> Tensor:
+    images, _, height, width = like.shape
+    shape, layout = (images, channels, height, width), memory_format(channels_last)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)

@@ -10,8 +10,8 @@ from ..kernels import loading
 from ..kernels.arguments import POOL_CHANNEL_BLOCK, POOL_LARGEST_KERNEL
 from ..reference import pool as reference
 from .checks import check_feature_map, check_first_order
-from .dispatch import Op, sample_values, with_gradients
-from .layout import conform, memory_format, prefers_channels_last
+from .dispatch import Op, sample_values, takes_registered_op, with_gradients
+from .layout import conform, empty_map, prefers_channels_last
 
 
 def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
@@ -33,18 +33,21 @@ def _pool(x: Tensor, sizes: tuple[int, ...], chained: bool) -> Tensor:
     check_feature_map("x", x)
     if not sizes or any(type(size) is not int or size < 1 or size % 2 == 0 for size in sizes):
         raise ValueError(f"kernel sizes must be odd positive integers, not {sizes}")
-    kernels = OP.kernels(x)
-    if kernels is None or max(sizes) > POOL_LARGEST_KERNEL or x.numel() == 0:
+    has_kernel = max(sizes) <= POOL_LARGEST_KERNEL and x.numel() > 0
+    if has_kernel and takes_registered_op("pool", x):
+        return torch.ops.yolo_kernels.pool(x, sizes, chained)[0]
+    kernels = OP.kernels(x) if has_kernel else None
+    if kernels is None:
         return reference.pool(x, sizes, chained)
     if x.requires_grad and torch.is_grad_enabled():
         return Pool.apply(x, kernels, sizes, chained)
     return _forward(x, None, kernels, prefers_channels_last(x), sizes, chained)
 
 
-def _empty_map(like: Tensor, channels: int, channels_last: bool) -> Tensor:
-    images, _, height, width = like.shape
-    shape, layout = (images, channels, height, width), memory_format(channels_last)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+def empty_positions(x: Tensor, pools: int) -> Tensor:
+    images, channels, height, width = x.shape
+    padded = channels + -channels % POOL_CHANNEL_BLOCK
+    return x.new_empty(pools * images * padded * height * width, dtype=torch.uint8)
 
 
 def _forward(
@@ -55,7 +58,7 @@ def _forward(
     sizes: tuple[int, ...],
     chained: bool,
 ) -> Tensor:
-    out = _empty_map(x, x.shape[1] * (1 + len(sizes)), channels_last)
+    out = empty_map(x, x.shape[1] * (1 + len(sizes)), channels_last)
     kernels.pool_forward(conform(x, channels_last), out, positions, channels_last, sizes, chained)
     return out
 
@@ -65,9 +68,7 @@ class Pool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernels: Any, sizes: tuple[int, ...], chained: bool) -> Tensor:
-        images, channels, height, width = x.shape
-        padded = channels + -channels % POOL_CHANNEL_BLOCK
-        positions = x.new_empty(len(sizes) * images * padded * height * width, dtype=torch.uint8)
+        positions = empty_positions(x, len(sizes))
         ctx.save_for_backward(positions)
         ctx.settings = settings = kernels, prefers_channels_last(x), sizes, chained
         return _forward(x, positions, *settings)
@@ -76,7 +77,7 @@ class Pool(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         check_first_order("pooling")
         kernels, channels_last, sizes, chained = ctx.settings
-        grad_x = _empty_map(grad_out, grad_out.shape[1] // (1 + len(sizes)), channels_last)
+        grad_x = empty_map(grad_out, grad_out.shape[1] // (1 + len(sizes)), channels_last)
         grad_out = conform(grad_out, channels_last)
         kernels.pool_backward(grad_out, grad_x, *ctx.saved_tensors, channels_last, sizes, chained)
         return grad_x, None, None, None

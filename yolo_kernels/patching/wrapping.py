@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as registry
 
-from ..ops.dispatch import is_traced
+from ..ops.dispatch import is_compiled, is_traced
 
 SWITCH = "_yolo_kernels_patched"
 
@@ -61,7 +61,7 @@ def wrap(module: nn.Module, name: str, fused: Function) -> None:
 
         @functools.wraps(stock)
         def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if args and SWITCH in self.__dict__ and not is_traced(args[0]):
+            if args and SWITCH in self.__dict__ and (not is_traced(args[0]) or is_compiled()):
                 result = fused(stock, self, *args, **kwargs)
                 if type(result) is not str:
                     return result
