@@ -1,7 +1,28 @@
-"""Fused kernels that swap into YOLOv5: `model = yolo_kernels.patch(model)`."""
+"""Fused kernels that swap into YOLOv5: `model = yolo_kernels.patch(model)`.
 
-from . import models, ops
-from .ops.nms import non_max_suppression
-from .patching import ComputeLoss, explain, patch, unpatch
+Names load on first use, so that a script under `yolo-kernels run` is still the first to import torch.
+"""
 
-__all__ = ["ComputeLoss", "explain", "models", "non_max_suppression", "ops", "patch", "unpatch"]
+import importlib
+from typing import TYPE_CHECKING
+
+from .import_hook import accelerate
+
+__all__ = ["ComputeLoss", "accelerate", "explain", "models", "non_max_suppression", "ops", "patch", "unpatch"]
+
+if TYPE_CHECKING:
+    from . import models, ops
+    from .ops.nms import non_max_suppression
+    from .patching import ComputeLoss, explain, patch, unpatch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name in ("models", "ops"):
+            return importlib.import_module(f".{name}", __name__)
+        home = importlib.import_module(".ops.nms" if name == "non_max_suppression" else ".patching", __name__)
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -105,7 +105,7 @@ def test_without_the_extension_or_triton_it_runs_and_says_so_once():
 import os, sys
 del os.environ["YOLO_KERNELS_STRICT"]
 sys.modules["yolo_kernels._C"] = sys.modules["triton"] = None
-import torch, yolo_kernels as yk
+import torch, yolo_kernels as yk, yolo_kernels.kernels.loading
 model = yk.patch(yk.models.build("yolov5n"))
 loss, _ = yk.ComputeLoss(model)(model(torch.rand(2, 3, 64, 64)), torch.zeros(0, 6))
 loss.backward()

@@ -4,7 +4,6 @@ Each `*_arguments` function reads a block's children afresh, and gives either an
 why the block must run as written. Nothing is cached: children, hooks and weights all change after patching.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..kernels.arguments import POOL_LARGEST_KERNEL
-from .recognition import computes
+from .recognition import ABSENT, computes, judged_once
 from .wrapping import Function, forward_of, has_hooks, is_switched_on, original
 
 _ACTIVATIONS = {
@@ -126,6 +125,19 @@ def _sppf_pattern(self: Any, x: Any) -> Any:
     return self.cv2(torch.cat(maps, 1))
 
 
+def _ultralytics_sppf_pattern(self: Any, x: Any) -> Any:
+    maps = [self.cv1(x)]
+    for _ in range(getattr(self, "n", 3)):
+        maps.append(self.m(maps[-1]))
+    y = self.cv2(torch.cat(maps, 1))
+    return y + x if getattr(self, "add", False) else y
+
+
+def _run_ultralytics_sppf(block: Any, x: Tensor, size: int) -> Tensor:
+    y = block.cv2(ops.sppf_pool(block.cv1(x), size, getattr(block, "n", 3)))
+    return y + x if getattr(block, "add", False) else y
+
+
 def _spp_pattern(self: Any, x: Any) -> Any:
     x = self.cv1(x)
     return self.cv2(torch.cat([x] + [pool(x) for pool in self.m], 1))
@@ -179,6 +191,14 @@ _FUSIONS = (
         lambda block, x, size: block.cv2(ops.sppf_pool(block.cv1(x), size)),
     ),
     Fusion(
+        "sppf_pool",
+        "pool",
+        _ultralytics_sppf_pattern,
+        ({"n": ABSENT, "add": ABSENT}, {"n": 1, "add": True}, {"n": 4, "add": False}),
+        lambda block: _sppf_arguments(block) if getattr(block, "n", 3) > 0 else "it has no pools",
+        _run_ultralytics_sppf,
+    ),
+    Fusion(
         "spp_pool",
         "pool",
         _spp_pattern,
@@ -189,8 +209,11 @@ _FUSIONS = (
 )
 
 
-@functools.lru_cache(1024)
+@judged_once
+def _position_of(method: Function) -> int | None:
+    return next((i for i, f in enumerate(_FUSIONS) if computes(original(method), f.pattern, f.cases)), None)
+
+
 def fusion_of(method: Function | None) -> Fusion | None:
-    if method is None:
-        return None
-    return next((f for f in _FUSIONS if computes(original(method), f.pattern, f.cases)), None)
+    position = None if method is None else _position_of(method)
+    return None if position is None else _FUSIONS[position]

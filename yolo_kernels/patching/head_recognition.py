@@ -5,10 +5,8 @@ and no comparison but that of its cached grid's size, which rules out special ca
 results, in float64, on stand-ins of several sizes and settings.
 """
 
-import dis
 import functools
 import itertools
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,20 +15,11 @@ from torch import nn
 from ..models.head import decode
 from ..ops.dispatch import sample_values
 from .layout import HEAD_NAMES
-from .recognition import HARMLESS_NAMES, Function, names_in
+from .recognition import HARMLESS_NAMES, Function, is_plain, names_in
 
 _GRID_NAMES = HARMLESS_NAMES | set("anchors stride na device dtype arange meshgrid stack expand view".split())
 _NUMBERS = frozenset({-1, 0, 0.5, 1, 2, 3, 4, 5})
 _CPU = torch.device("cpu")
-
-
-def _is_plain(function: Any, names: frozenset[str], comparisons: int) -> bool:
-    if not isinstance(function, FunctionType) or not names_in(function.__code__) <= names:
-        return False
-    code = function.__code__
-    numbers = {constant for constant in code.co_consts if isinstance(constant, int | float)}
-    tests = [step for step in dis.get_instructions(code) if step.opname in ("COMPARE_OP", "CONTAINS_OP")]
-    return numbers <= _NUMBERS and len(tests) <= comparisons
 
 
 def reads_classic(forward: Any) -> bool:
@@ -75,12 +64,12 @@ def _is_same(result: Any, expected: Any) -> bool:
 
 @functools.lru_cache(256)
 def _is_detect(kind: type[nn.Module], forward: Function, make_grid: Function | None, helper: Any) -> bool:
-    if not _is_plain(forward, HEAD_NAMES, comparisons=1):
+    if not is_plain(forward, HEAD_NAMES, _NUMBERS, comparisons=1):
         return False
     names = names_in(forward.__code__)
     if "decode" in names and helper is not decode:
         return False
-    if "_make_grid" in names and not _is_plain(make_grid, _GRID_NAMES, comparisons=0):
+    if "_make_grid" in names and not is_plain(make_grid, _GRID_NAMES, _NUMBERS, comparisons=0):
         return False
     try:
         return all(

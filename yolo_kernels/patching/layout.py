@@ -5,13 +5,12 @@ are, since upstream's `fuse()` fails on channels-last ones. A custom layer or a 
 its input, so with one of those the model keeps the layout that it is given.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .recognition import HARMLESS_NAMES, names_in
+from .recognition import HARMLESS_NAMES, judged_once, names_in
 from .wrapping import Function, has_hooks, original
 
 METHOD = "_forward_once"
@@ -36,7 +35,7 @@ _LOOP_NAMES = HARMLESS_NAMES | set(
 )
 
 
-@functools.lru_cache(1024)
+@judged_once
 def _mentions_only(function: Function | None, names: frozenset[str]) -> bool:
     code = getattr(function and original(function), "__code__", None)
     return code is not None and names_in(code) <= names

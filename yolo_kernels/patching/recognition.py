@@ -4,6 +4,7 @@ A method matches a pattern if it names nothing else, which rules out hidden stat
 and if a symbolic run of it builds the same expression.
 """
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,11 +13,22 @@ from typing import Any
 
 import torch
 
+from ..ops.dispatch import constant_when_compiled
+
 Function = Callable[..., Any]
 
 HARMLESS_NAMES = frozenset(
     {"torch", "cat", "warnings", "catch_warnings", "simplefilter", "range", "append", "extend"}
 )
+
+
+ABSENT = object()  # among a case's attributes, one that the block lacks
+
+
+def judged_once(verdict: Function) -> Function:
+    """Caches a verdict on some code. `torch.compile` takes it as a constant rather than tracing it."""
+    cached = functools.lru_cache(1024)(verdict)
+    return constant_when_compiled(lambda *arguments: cached(*arguments))
 
 
 class Symbol:
@@ -45,6 +57,20 @@ def concatenation(tensors: Any, dim: int = 0) -> Symbol:
     return Symbol("cat", dim, *(tensor.expression for tensor in tensors))
 
 
+class Child:
+    """A submodule that can only be called."""
+
+    def __init__(self, name: Any, calls: list[Any]) -> None:
+        self.name, self.calls = name, calls
+
+    def __call__(self, x: Symbol) -> Symbol:
+        self.calls.append((self.name, x.expression))
+        return Symbol(self.name, x.expression)
+
+    def __bool__(self) -> bool:
+        raise TypeError("the result depends on an unknown setting")
+
+
 class StandIn:
     """A `self` with the given attributes, whose other attributes are opaque children. It logs their calls."""
 
@@ -54,18 +80,11 @@ class StandIn:
         self._attributes = attributes
         self._calls: list[Any] = []
 
-    def _child(self, name: Any) -> Function:
-        def call(x: Symbol) -> Symbol:
-            self._calls.append((name, x.expression))
-            return Symbol(name, x.expression)
-
-        return call
-
     def __getattr__(self, name: str) -> Any:
-        if name not in self._attributes:
-            return self._child(name)
-        value = self._attributes[name]
-        return [self._child((name, index)) for index in value] if isinstance(value, range) else value
+        value = self._attributes.get(name, Child(name, self._calls))
+        if value is ABSENT:
+            raise AttributeError(name)
+        return [Child((name, index), self._calls) for index in value] if isinstance(value, range) else value
 
 
 @functools.cache
@@ -77,6 +96,26 @@ def names_in(code: CodeType) -> frozenset[str]:
         if isinstance(constant, CodeType)
     )
     return frozenset(code.co_names + code.co_freevars).union(*inner)
+
+
+def _codes_in(code: CodeType) -> list[CodeType]:
+    return [
+        code,
+        *(c for constant in code.co_consts if isinstance(constant, CodeType) for c in _codes_in(constant)),
+    ]
+
+
+def is_plain(function: Any, names: frozenset[str], numbers: frozenset[float], comparisons: int) -> bool:
+    """Whether a function has no name, number or further comparison with which to hide a special case.
+
+    Code that is too long for a symbolic run must pass this, and then agree with ours on sample inputs.
+    """
+    if not isinstance(function, FunctionType) or not names_in(function.__code__) <= names:
+        return False
+    codes = _codes_in(function.__code__)
+    found = {constant for code in codes for constant in code.co_consts if isinstance(constant, int | float)}
+    steps = [step.opname for code in codes for step in dis.get_instructions(code)]
+    return found <= numbers and steps.count("COMPARE_OP") + steps.count("CONTAINS_OP") <= comparisons
 
 
 def _run(function: Function, attributes: dict[str, Any]) -> Any:

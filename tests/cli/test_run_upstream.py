@@ -1,0 +1,119 @@
+"""The `yolov5` package's own scripts under `run`, on real weights and images, with no network."""
+
+import csv
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+import torch
+
+import yolo_kernels as yk
+from tests.support.emulation import ROOT
+
+OFFLINE = ["unshare", "--map-root-user", "--net"]
+SCRIPT = str(ROOT / "tests/support/upstream_script.py")
+RUN = ["-m", "yolo_kernels", "run"]
+
+
+@pytest.fixture
+def python(upstream, data, tmp_path):
+    """Runs Python in a folder with yolov5n.pt, all.yaml (coco128) and few.yaml, and returns its output."""
+    if not shutil.which("unshare") or subprocess.run([*OFFLINE, "true"]).returncode:
+        pytest.skip("upstream's scripts cannot be cut off from the network here")
+    shutil.copy(data / "yolov5n.pt", tmp_path)
+    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), tmp_path / "Arial.ttf")
+    for name, count in (("all", 128), ("few", 8)):
+        for picture in sorted(data.glob("coco128/images/*/*.jpg"))[:count]:
+            for source in (picture, *data.glob(f"coco128/labels/*/{picture.stem}.txt")):
+                (folder := tmp_path / name / source.parts[-3]).mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, folder / source.name)
+        images, names = tmp_path / name / "images", [f"class{index}" for index in range(80)]
+        (tmp_path / f"{name}.yaml").write_text(f"train: {images}\nval: {images}\nnc: 80\nnames: {names}\n")
+    environment = os.environ | {
+        "YOLO_OFFLINE": "1",
+        "YOLO_AUTOINSTALL": "0",
+        "YOLOv5_AUTOINSTALL": "false",
+        "YOLO_CONFIG_DIR": str(tmp_path),
+        "YOLOV5_CONFIG_DIR": str(tmp_path),
+        "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+    def run(*arguments):
+        command = [*OFFLINE, sys.executable, *arguments]
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-3000:]
+        return result.stdout + result.stderr
+
+    return run
+
+
+def swapped(output):
+    return sorted(re.findall(r"yolo_kernels: (\w+): swapped", output))
+
+
+def test_val_scores_as_published(python):
+    output = python(
+        *RUN,
+        SCRIPT,
+        "val",
+        "--data",
+        "all.yaml",
+        "--weights",
+        "yolov5n.pt",
+        "--project",
+        "runs",
+        "--workers",
+        "0",
+    )
+    assert swapped(output) == ["NMS", "model"]
+    scores = re.search(r"all +128 +929 +\S+ +\S+ +(\S+) +(\S+)", output).groups()
+    assert list(map(float, scores)) == pytest.approx([0.545, 0.350], abs=0.00101)
+
+
+def test_train_follows_the_stock_curve_and_saves_a_plain_checkpoint(python, tmp_path):
+    options = "--data few.yaml --weights yolov5n.pt --img 128 --batch-size 4 --epochs 2 --workers 1 --noplots --project runs"
+    curves = []
+    for name, launcher in (("stock", []), ("fused", RUN)):
+        output = python(*launcher, SCRIPT, "train", *options.split(), "--name", name)
+        with open(tmp_path / "runs" / name / "results.csv") as file:
+            curves.append(
+                [float(value) for row in csv.DictReader(file) for key, value in row.items() if "loss" in key]
+            )
+    assert swapped(output) == ["EMA", "NMS", "loss", "model"]
+    assert len(curves[0]) == 12
+    assert curves[1] == pytest.approx(curves[0], rel=2e-3)
+
+    program = """
+import sys, torch
+sys.modules["yolo_kernels"] = None
+print(torch.load("runs/fused/weights/last.pt")["model"].float().eval()(torch.zeros(1, 3, 64, 64))[0].shape)
+"""
+    assert "torch.Size([1, 252, 85])" in python("-c", program)
+
+
+def test_one_call_after_the_imports_then_detect_and_export(python, tmp_path):
+    (tmp_path / "mine.py").write_text(f"""
+import runpy, sys
+from yolov5.utils.general import non_max_suppression
+import yolo_kernels
+yolo_kernels.accelerate()
+assert non_max_suppression.__wrapped__
+for arguments in ("detect --source few/images --img 320 --save-txt --nosave --project runs", "export --img 64 --include torchscript"):
+    sys.argv = ["", *arguments.split(), "--weights", "yolov5n.pt"]
+    runpy.run_path({SCRIPT!r}, run_name="__main__")
+""")
+    assert swapped(python("mine.py")) == ["NMS", "model"]
+    assert len(list(tmp_path.glob("runs/exp/labels/*.txt"))) >= 6
+
+    images = torch.rand(1, 3, 64, 64)
+    exported, expected = (
+        torch.jit.load(tmp_path / "yolov5n.torchscript"),
+        yk.models.load(tmp_path / "yolov5n.pt"),
+    )
+    torch.testing.assert_close(exported(images)[0], expected(images)[0], rtol=1e-3, atol=1e-3)
