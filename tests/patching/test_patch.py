@@ -108,7 +108,8 @@ print(type(model.model[0](torch.rand(1, 3, 8, 8, requires_grad=True)).grad_fn)._
 def test_tracing_records_the_stock_operators(model):
     yk.patch(model).eval().model[-1].export = True
     x = torch.rand(1, 3, 64, 64)
-    traced = torch.jit.trace(model, torch.zeros_like(x), check_trace=False)
+    model(x)  # the dry run that upstream's head needs before a trace
+    traced = torch.jit.trace(model, torch.zeros_like(x))
     torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
 
 

@@ -44,11 +44,20 @@ def _is_fusable(head: Any, features: Any) -> bool:
     return is_switched_on(head) and is_detect(head) and obstacle(head) is None and len(features) == head.nl
 
 
+def _refresh_grids(head: Any, levels: list[Tensor]) -> None:
+    """Upstream's head caches its grids. A later trace needs them cached, or its two checking runs differ."""
+    for level, grid in enumerate(vars(head).get("grid", ())):
+        height, width = levels[level].shape[2:4]
+        if grid.shape[2:4] != (height, width):
+            head.grid[level], head.anchor_grid[level] = head._make_grid(width, height, level)
+
+
 def _call(head: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1 or not _is_fusable(head, args[0]):
         return nn.Module._call_impl(head, *args, **kwargs)
     classic = reads_classic(type(head).forward) and head.classic
     levels = logit_views(head, args[0])
+    _refresh_grids(head, levels)
     decoded, logits = decode_and_copy(levels, head.anchors, head.stride, classic, copy=not head.export)
     return (decoded,) if head.export else (decoded, logits)
 
