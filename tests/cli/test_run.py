@@ -23,7 +23,8 @@ def both_ways(tmp_path, source, *arguments):
 
 @pytest.mark.parametrize("target", [["scripts/tool.py"], ["-m", "scripts.tool"]], ids=["script", "module"])
 def test_arguments_and_surroundings(tmp_path, target):
-    source = "\ufeffimport sys\r\nprint(__name__, __file__, sys.argv, sys.path[0], 'torch' in sys.modules, 'é')\r\n"
+    source = "\ufeffimport sys\r\n"
+    source += "print(__name__, __file__, sys.argv, sys.path[0], 'torch' in sys.modules, 'é')\r\n"
     arguments = ["--help", "-m", "--", "two words", "", "-h"]
     assert f"{str(arguments)[1:]} " in both_ways(tmp_path, source, *target, *arguments).stdout
 

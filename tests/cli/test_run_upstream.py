@@ -77,7 +77,8 @@ def test_val_scores_as_published(python):
 
 
 def test_train_follows_the_stock_curve_and_saves_a_plain_checkpoint(python, tmp_path):
-    options = "--data few.yaml --weights yolov5n.pt --img 128 --batch-size 4 --epochs 2 --workers 1 --noplots --project runs"
+    options = "--data few.yaml --weights yolov5n.pt --img 128 --batch-size 4"
+    options += " --epochs 2 --workers 1 --noplots --project runs"
     curves = []
     for name, launcher in (("stock", []), ("fused", RUN)):
         output = python(*launcher, SCRIPT, "train", *options.split(), "--name", name)
@@ -104,7 +105,8 @@ from yolov5.utils.general import non_max_suppression
 import yolo_kernels
 yolo_kernels.accelerate()
 assert non_max_suppression.__wrapped__
-for arguments in ("detect --source few/images --img 320 --save-txt --nosave --project runs", "export --img 64 --include torchscript"):
+detect = "detect --source few/images --img 320 --save-txt --nosave --project runs"
+for arguments in (detect, "export --img 64 --include torchscript"):
     sys.argv = ["", *arguments.split(), "--weights", "yolov5n.pt"]
     runpy.run_path({SCRIPT!r}, run_name="__main__")
 """)

@@ -1,4 +1,4 @@
-"""What `accelerate` does to upstream's functions. Each test gets a fresh, and perhaps edited, copy of a module."""
+"""What `accelerate` does to upstream's functions. Each test gets its own, perhaps edited, copy."""
 
 import inspect
 import math

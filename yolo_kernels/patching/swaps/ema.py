@@ -19,7 +19,7 @@ _NAMES = frozenset("updates decay de_parallel state_dict ema items dtype is_floa
 
 
 def _update(average: Any, model: Any) -> bool:
-    """Whether it applied. Tensors are looked up afresh, since validation's `.half().float()` replaces them."""
+    """Whether it applied. Tensors are looked up afresh: validation's `.half().float()` replaces them."""
     source = model.module if type(model) in (DataParallel, DistributedDataParallel) else model
     values = source.state_dict(keep_vars=True)
     pairs = [
@@ -31,10 +31,11 @@ def _update(average: Any, model: Any) -> bool:
     if not pairs or is_tied or any(mean.dtype != value.dtype for mean, value in pairs):
         return False
     average.updates += 1
+    means, targets = zip(*pairs, strict=True)
     with (
         torch.inference_mode()
     ):  # validation leaves inference tensors behind, which only this mode may change
-        torch._foreach_lerp_(*zip(*pairs, strict=True), 1 - average.decay(average.updates))
+        torch._foreach_lerp_(means, targets, 1 - average.decay(average.updates))
     return True
 
 

@@ -16,13 +16,13 @@ from ..wrapping import Function
 from .verdicts import is_swapped
 
 _CALL_NAMES = frozenset(
-    "torch zeros device build_targets enumerate shape dtype split nc sigmoid cat bbox_iou squeeze append mean "
-    "detach clamp type sort_obj_iou argsort gr full_like cn cp range BCEcls BCEobj balance autobalance item ssi "
-    "hyp".split()
+    "torch zeros device build_targets enumerate shape dtype split nc sigmoid cat bbox_iou squeeze "
+    "append mean detach clamp type sort_obj_iou argsort gr full_like cn cp range BCEcls BCEobj balance "
+    "autobalance item ssi hyp".split()
 )
 _TARGET_NAMES = frozenset(
-    "torch na shape ones device arange float view repeat cat tensor range nl anchors max hyp T stack ones_like "
-    "zeros_like chunk long append clamp_".split()
+    "torch na shape ones device arange float view repeat cat tensor range nl anchors max hyp T stack "
+    "ones_like zeros_like chunk long append clamp_".split()
 )
 _IOU_NAMES = frozenset("torch chunk clamp clamp_ minimum maximum min max math pi atan pow no_grad".split())
 _FOCAL_NAMES = frozenset("torch loss_fcn sigmoid alpha gamma reduction mean sum".split())
@@ -34,12 +34,12 @@ _judged: weakref.WeakKeyDictionary[Any, tuple[Any, ops.LossOptions | None]] = we
 
 
 def _bce_modules(criterion: Any) -> list[Any]:
-    outer = [getattr(criterion, name, None) for name in ("BCEcls", "BCEobj")]
+    outer: list[Any] = [getattr(criterion, name, None) for name in ("BCEcls", "BCEobj")]
     return outer + [bce.loss_fcn for bce in outer if hasattr(bce, "loss_fcn")]
 
 
 def _state(criterion: Any) -> list[Any]:
-    """What a script might change, beyond the settings that are read on every call. Reading it costs no sync."""
+    """What a script might change beyond the settings that every call reads. No GPU value is read."""
     state = [
         list(vars(criterion)),
         *(getattr(criterion, name, None) for name in ("cp", "cn", "nc", "na", "nl")),

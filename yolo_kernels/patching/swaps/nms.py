@@ -15,8 +15,9 @@ from ..wrapping import Function
 from .verdicts import is_swapped
 
 _NAMES = frozenset(
-    "isinstance list tuple device type cpu shape time torch zeros enumerate len range long cat xywh2xyxy nonzero "
-    "T float max view tensor any argsort torchvision ops nms box_iou mm sum to LOGGER warning".split()
+    "isinstance list tuple device type cpu shape time torch zeros enumerate len range long cat "
+    "xywh2xyxy nonzero T float max view tensor any argsort torchvision ops nms box_iou mm sum to LOGGER "
+    "warning".split()
 )
 _NUMBERS = frozenset({-1, 0, 0.05, 0.5, 1, 2, 4, 5, 6, 3000, 7680, 30000})
 _TRIALS: tuple[dict[str, Any], ...] = (
