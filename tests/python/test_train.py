@@ -29,7 +29,9 @@ def test_it_learns_and_val_agrees(flags, hyp_file, data_file, tmp_path):
     assert history[-1][runs.MAP50] > 0.9
 
     run = tmp_path / "exp"
-    overall = val.main(words("--data", data_file, "--weights", run / "weights/best.pt", "--img", 64))[0]
+    overall = val.main(
+        words("--data", data_file, "--weights", run / "weights/best.pt", "--img", 64, "--device", "cpu")
+    )[0]
     assert overall.map50_95 == pytest.approx(history[-1][runs.MAP50_95], abs=1e-3)
     rows = list(csv.DictReader((run / "results.csv").read_text().splitlines()))
     assert [{key: float(text) for key, text in row.items() if text} for row in rows] == history
@@ -41,11 +43,11 @@ def test_fused_and_stock_learn_the_same_on_bccd(bccd, data, tmp_path):
     pictures = sorted((data / "bccd/JPEGImages").iterdir())[:16]
     (tmp_path / "few.txt").write_text("\n".join(map(str, pictures)))
     bccd.write_text(yaml.safe_dump(settings | dict.fromkeys(("train", "val"), str(tmp_path / "few.txt"))))
-    sizes = "--img", 128, "--batch-size", 8, "--epochs", 4, "--workers", 0, "--amp", "off", "--seeds", 0
+    sizes = "--img", 128, "--batch-size", 8, "--epochs", 4, "--workers", 0, "--device", "cpu", "--seeds", 0
     histories = compare.main(
         words("--data", bccd, "--weights", data / "yolov5n.pt", "--project", tmp_path, *sizes)
     )
-    assert losses(histories["fused"][0]) == pytest.approx(losses(histories["stock"][0]), rel=1e-3)
+    assert losses(histories["fused"][0]) == pytest.approx(losses(histories["stock"][0]), rel=1e-5)
     assert histories["fused"][0][-1]["train/box_loss"] < histories["fused"][0][0]["train/box_loss"]
     assert (tmp_path / "exp/curves.png").is_file()
 
