@@ -174,6 +174,6 @@ def test_a_run_that_cannot_start_says_why_and_writes_nothing(capsys, arguments, 
 
 
 def test_the_package_and_its_other_commands_load_no_picture_library():
-    program = "import sys, yolo_kernels.cli; print({'cv2', 'PIL'} & set(sys.modules))"
+    program = "import sys, yolo_kernels.cli.detect; print({'cv2', 'PIL'} & set(sys.modules))"
     root = Path(yk.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root) == "set()\n"

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -175,7 +176,7 @@ def test_changed_children(change, reason):
 def test_a_hook_added_after_patching_fires_and_sees_the_stock_layout(model, name):
     seen = []
     yk.patch(model).get_submodule(name).register_forward_hook(lambda _, __, out: seen.append(out.view(2, -1)))
-    model(torch.rand(2, 3, 64, 64))
+    model(torch.rand(2, 3, 160, 160))
     assert len(seen) == (3 if name == "model.9.m" else 1)
     assert "hooks" in yk.explain(model)[0].reason
 
@@ -185,8 +186,14 @@ def test_a_detector_runs_channels_last_unless_a_layer_could_tell(model):
         def forward(self, x):
             return x.view(len(x), -1).view(x.shape)
 
-    x = torch.rand(2, 3, 64, 64)
+    def first_layout(x):
+        with mock.patch.object(yk.ops, "conv_bn_act", wraps=yk.ops.conv_bn_act) as op:
+            model(x)
+        return "planar" if op.call_args_list[1].args[0].is_contiguous() else "channels-last"
+
+    x = torch.rand(2, 3, 160, 160)
     first = yk.patch(model)(x)
+    assert (first_layout(x), first_layout(x[..., :64, :64].contiguous())) == ("channels-last", "planar")
     assert yk.explain(model)[0].kernel == "channels-last"
     model.model[2].m.append(Flatten())
     torch.testing.assert_close(model(x), first, rtol=1e-3, atol=1e-3)
@@ -264,7 +271,7 @@ def test_a_whole_model_on_the_triton_kernels():
     stock, x, targets = yk.models.build(config), torch.rand(2, 3, 16, 24), random_targets(5, 2, 2)
     patched = yk.patch(copy.deepcopy(stock))
     with running_on("interpreted"):
-        levels = patched(x)
+        levels = patched(x.contiguous(memory_format=torch.channels_last))
     for model, predictions in ((patched, levels), (stock, stock(x))):
         yk.ComputeLoss(model)(predictions, targets)[0].backward()
     gradients = ([parameter.grad for parameter in model.parameters()] for model in (patched, stock))

@@ -5,15 +5,21 @@ are, since upstream's `fuse()` fails on channels-last ones. A custom layer or a 
 its input, so with one of those the model keeps the layout that it is given.
 """
 
+import math
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..ops.dispatch import is_compiled
 from .recognition import HARMLESS_NAMES, judged_once, names_in
 from .wrapping import Function, has_hooks, original
 
 METHOD = "_forward_once"
+
+_PIXELS_PER_ROOT_WEIGHT = 32  # where the layouts break even, for models from yolov5s to yolov5x6
+_least_pixels: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
 
 _TORCH_LAYERS = frozenset(
     {
@@ -65,7 +71,20 @@ def obstacle(detector: Any) -> str | None:
     return None
 
 
+def _is_worthwhile(detector: nn.Module, x: Tensor) -> bool:
+    """Each channels-last convolution transposes its weights. On a CPU, small inputs do not repay that.
+
+    The gain grows with the pixels times the model's width, and the cost with its width squared.
+    """
+    if is_compiled() or not x.is_cpu:
+        return True
+    if detector not in _least_pixels:
+        weights = sum(parameter.numel() for parameter in detector.parameters())
+        _least_pixels[detector] = _PIXELS_PER_ROOT_WEIGHT * math.sqrt(weights)
+    return x.shape[0] * x.shape[2] * x.shape[3] >= _least_pixels[detector]
+
+
 def forward_channels_last(stock: Function, detector: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if x.dim() == 4 and obstacle(detector) is None:
+    if x.dim() == 4 and _is_worthwhile(detector, x) and obstacle(detector) is None:
         x = x.contiguous(memory_format=torch.channels_last)
     return stock(detector, x, *args, **kwargs)
