@@ -12,7 +12,7 @@ from torch import nn
 
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls, running_on
-from tests.support.tensors import random_targets
+from tests.support.tensors import TINY_MODEL, random_targets
 from yolo_kernels.bench.memory import saved_bytes
 from yolo_kernels.models import SPP, SPPF, Bottleneck, Conv
 
@@ -260,15 +260,7 @@ def test_explain_covers_every_block(model):
 
 
 def test_a_whole_model_on_the_triton_kernels():
-    config = {
-        "nc": 2,
-        "depth_multiple": 1,
-        "width_multiple": 1,
-        "anchors": [[4, 4, 8, 8]],
-        "backbone": [[-1, 1, "Conv", [8, 6, 2, 2]], [-1, 1, "C3", [16]], [-1, 1, "SPPF", [16, 5]]],
-        "head": [[[2], 1, "Detect", ["nc", "anchors"]]],
-    }
-    stock, x, targets = yk.models.build(config), torch.rand(2, 3, 16, 24), random_targets(5, 2, 2)
+    stock, x, targets = yk.models.build(TINY_MODEL), torch.rand(2, 3, 16, 24), random_targets(5, 2, 2)
     patched = yk.patch(copy.deepcopy(stock))
     with running_on("interpreted"):
         levels = patched(x.contiguous(memory_format=torch.channels_last))

@@ -10,25 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls
-from tests.support.tensors import assert_same_bits, random_targets
+from tests.support.tensors import TINY_MODEL, assert_same_bits, random_targets
 
-CONFIG = {
-    "nc": 2,
-    "depth_multiple": 1,
-    "width_multiple": 1,
-    "anchors": [[4, 4, 8, 8]],
-    "backbone": [[-1, 1, "Conv", [8, 6, 2, 2]], [-1, 1, "C3", [16]], [-1, 1, "SPPF", [16, 5]]],
-    "head": [[[2], 1, "Detect", ["nc", "anchors"]]],
-}
 EVERY_KERNEL = {f"{op}_{way}" for op in ("batch_norm", "pool", "loss") for way in ("forward", "backward")}
 
 
 @pytest.fixture(params=["ours", "upstream"])
 def model(request):
     if request.param == "ours":
-        return yk.patch(yk.models.build(CONFIG))
-    model = request.getfixturevalue("upstream")("models.yolo").Model(copy.deepcopy(CONFIG))
-    model.hyp = yk.models.build(CONFIG).hyp
+        return yk.patch(yk.models.build(TINY_MODEL))
+    model = request.getfixturevalue("upstream")("models.yolo").Model(copy.deepcopy(TINY_MODEL))
+    model.hyp = yk.models.build(TINY_MODEL).hyp
     return yk.patch(model)
 
 
@@ -63,7 +55,7 @@ def test_compiled_inference(model, folded):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_holds_standard_operators_only(strict):
-    model, images = yk.patch(yk.models.build(CONFIG)).eval(), torch.rand(1, 3, 16, 24)
+    model, images = yk.patch(yk.models.build(TINY_MODEL)).eval(), torch.rand(1, 3, 16, 24)
     program = torch.export.export(model, (images,), strict=strict)
     assert not [node for node in program.graph.nodes if "yolo_kernels" in str(node.target)]
     torch.testing.assert_close(program.module()(images), model(images))

@@ -5,6 +5,14 @@ import torch
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["planar", "channels_last"]
 ODD_LAYOUTS = ["planar_slice", "channels_last_slice", "cropped", "transposed"]
+TINY_MODEL = {
+    "nc": 2,
+    "depth_multiple": 1,
+    "width_multiple": 1,
+    "anchors": [[4, 4, 8, 8]],
+    "backbone": [[-1, 1, "Conv", [8, 6, 2, 2]], [-1, 1, "C3", [16]], [-1, 1, "SPPF", [16, 5]]],
+    "head": [[[2], 1, "Detect", ["nc", "anchors"]]],
+}
 
 
 def arrange(values, layout):
