@@ -72,6 +72,7 @@ def is_compiled() -> bool:
 
 @constant_when_compiled
 def _is_exporting() -> bool:
+    """Called rather than traced: torch 2.11's compiler takes `is_exporting()` to be always true."""
     return torch.compiler.is_exporting()
 
 

@@ -13,7 +13,7 @@ from ..reference import nms as reference
 from ..reference.nms import MOST_CANDIDATES, PaddedBoxes
 from .checks import check_floating
 from .decode import check_levels, evenly_spaced, sample_levels
-from .dispatch import Op, is_traced, sample_values
+from .dispatch import Op, is_compiled, is_traced, sample_values
 from .nms_arguments import Classes, check_label_classes, class_mask, fraction, label_rows, whole_number
 from .target_checks import INDEX_LIMIT, readable
 
@@ -125,7 +125,7 @@ def _suppress(
     max_det: int,
     masks: int,
 ) -> PaddedBoxes:
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if is_compiled():
         # A break in the graph costs less than the reference, unrolled `max_det` times.
         arguments = source, conf_thres, iou_thres, chosen, agnostic, multi_label, labels, max_det, masks
         return torch.compiler.disable(_suppress)(*arguments)
