@@ -11,10 +11,12 @@ namespace {
 // Matches are scattered over the logits, so each asks early for the channels of one further on.
 template <class Element>
 YK_INLINE void prefetch_match(const Loss& loss, int level, const Tensor& tensor, int slot) {
-  constexpr int kDistance = 4, kLine = 64 / sizeof(Element);
+  constexpr int kDistance = 8, kLine = 64 / sizeof(Element);
   if (slot + kDistance >= loss.matching.slot(level, loss.matching.counts[level]) || tensor.stride[4] != 1)
     return;
-  const Element* cell = tensor.as<Element>() + offset_of(tensor, loss.matching.indices[slot + kDistance]);
+  const MatchIndex& index = loss.matching.indices[slot + kDistance];
+  prefetch(loss.heads + loss.cell_of(level, index));
+  const Element* cell = tensor.as<Element>() + offset_of(tensor, index);
   for (int64_t c = 0; c < std::min<int64_t>(tensor.shape[4] + kLine - 1, 8 * kLine); c += kLine)
     prefetch(cell + c);
 }
@@ -62,9 +64,14 @@ double score_grid(const Loss& loss, int level, int image, int anchor) {
   const Element* grid = logits.as<Element>() + offset_of(logits, corner) + kObjectness * logits.stride[4];
   const int64_t height = logits.shape[2], width = logits.shape[3], first = loss.cell_of(level, corner);
   const int64_t row_step = logits.stride[2], step = logits.stride[3];
+  constexpr int64_t kCellsAhead = 192;
   float* const values = loss.objectness_gradients;
   for (int64_t y = 0; y < height; ++y) {
-    for (int64_t x = 0; x < width; ++x) values[first + y * width + x] = read(grid + y * row_step + x * step);
+    for (int64_t x = 0; x < width; ++x) {
+      const Element* logit = grid + y * row_step + x * step;
+      prefetch(logit + kCellsAhead * step);
+      values[first + y * width + x] = read(logit);
+    }
   }
 
   constexpr int64_t kCellsPerSum = 1024;
@@ -119,18 +126,25 @@ Parts<double> score_level(const Loss& loss, int level) {
   return total;
 }
 
+// The span of as many of a dense tensor's innermost axes as outweigh the work per slab and fit a cache.
+int64_t slab_size(const Tensor& dense) {
+  constexpr int64_t kEnough = 4096, kMost = 1 << 18;
+  int64_t slab = 1;
+  for (int round = 0; round < dense.rank; ++round) {
+    for (int axis = 0; axis < dense.rank && slab < kEnough; ++axis) {
+      if (dense.stride[axis] == slab && (slab == 1 || slab * dense.shape[axis] <= kMost))
+        slab *= dense.shape[axis];
+    }
+  }
+  return slab;
+}
+
 // Writes the gradient as if nothing had matched, in contiguous slabs that span the innermost axes in memory,
 // whichever those are. Every slab with objectness has it in the same places, so a thread keeps one zeroed
 // slab in its cache, updates those places, and copies it out.
 template <class Element>
 void write_objectness(const Loss& loss, int level, const Tensor& gradient, float weight) {
-  constexpr int64_t kSlabElements = 32768;
-  const int64_t *shape = gradient.shape, *stride = gradient.stride;
-  int64_t slab = 1;
-  for (int axis = 0; axis < 5; ++axis) {
-    const int64_t span = shape[axis] * stride[axis];
-    if (shape[axis] > 1 && (span <= kSlabElements || stride[axis] == 1)) slab = std::max(slab, span);
-  }
+  const int64_t *shape = gradient.shape, *stride = gradient.stride, slab = slab_size(gradient);
   const int64_t slabs = gradient.elements() / slab;
   const int threads = std::min<int64_t>(slabs, threads_for(gradient.elements()));
   const std::vector<Element> zeros(slab);

@@ -48,10 +48,15 @@ def copy_bandwidth(device: torch.device) -> float:
 
 
 @functools.cache
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    side = 8192 if device.type == "cuda" else 1024
-    matrix = torch.randn(side, side, device=device).to(dtype)
-    return 2 * side**3 / median_seconds({0: lambda: matrix @ matrix}, device, 0.2)[0]
+def convolution_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOPs per second in a large 3 x 3 convolution. On some processors, that is well above matmul's."""
+    images = 256 if device.type == "cuda" else 2
+    x, kernel = (
+        torch.randn(shape, device=device).to(dtype, memory_format=torch.channels_last)
+        for shape in ((images, 256, 48, 48), (256, 256, 3, 3))
+    )
+    run = functools.partial(torch.conv2d, x, kernel, padding=1)
+    return 2 * x.numel() * kernel[0].numel() / median_seconds({0: run}, device, 0.2)[0]
 
 
 def _agree(results: list[Tensor], expected: list[Tensor], tolerance: Any) -> bool:
@@ -86,7 +91,7 @@ def measure(case: Case, setup: Setup, budget: float) -> list[dict[str, Any]]:
     fastest = min(peers, key=peers.__getitem__)
     floor = max(
         contest.bytes and contest.bytes / copy_bandwidth(device),
-        contest.flops and contest.flops / matmul_rate(device, setup.dtype),
+        contest.flops and contest.flops / convolution_rate(device, setup.dtype),
     )
     peer_peak = peak_bytes(contest.peers[fastest], device)
     return [

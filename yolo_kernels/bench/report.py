@@ -21,7 +21,12 @@ def table(record: Record) -> Table:
     results = record["results"]
     notes = [f"{row['op']}: {name}: {value:.3f}" for row in results for name, value in row["notes"].items()]
     caption = Text(
-        "\n".join(["Medians. The floor is the work's bytes or FLOPs at this machine's peak.", *notes])
+        "\n".join(
+            [
+                "Medians. The floor is the work's bytes or FLOPs at this machine's copy or convolution rate.",
+                *notes,
+            ]
+        )
     )
     result = Table(title=Text(_title(record)), caption=caption, box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("op", "case", "fastest peer"):
