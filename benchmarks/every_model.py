@@ -30,7 +30,7 @@ def main() -> None:
             Setup(device, dtype, name, arguments.batch, arguments.size, compile=False), arguments.op
         ):
             contest = prepared(case)
-            ours, *peers = median_seconds(contest.ours | contest.peers, device, budget=1.0).values()
+            ours, *peers = median_seconds(contest.ours | contest.peers, device, budget=3.0).values()
             cells += [f"{1e3 * ours:.0f}", *(f"{peer / ours:.2f}x" for peer in peers)]
         print(f"| {' | '.join(cells)} |", flush=True)
         workload.skeleton.cache_clear()

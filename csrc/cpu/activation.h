@@ -23,7 +23,7 @@ YK_INLINE Vector sigmoid_denominator(Vector z) {
   const Vector power = _mm512_scalef_ps(_mm512_permutex2var_ps(load(kPowers), i, load(kPowers + 16)), t);
   return 1.0f + power * polynomial(rest, 1.0f, 0.69312373f, 0.24265270f);
 #else
-  const Vector t = clamp(z * kMinusLog2E, -127.0f, 128.0f);
+  const Vector t = smaller(splat<Vector>(128.0f), larger(splat<Vector>(-127.0f), z * kMinusLog2E));
   const Vector biased = t + (kRounder + 127), rest = t - (biased - (kRounder + 127));
   using Unsigned = uint32_t __attribute__((vector_size(sizeof(Vector))));
   const Vector power = bit_cast<Vector>(bit_cast<Unsigned>(biased) << 23);

@@ -139,18 +139,13 @@ class ChannelSweep {
       }
       for (int64_t c = 0; c < width_; ++c) finish(group + c, sums ? sums[c] : Totals{});
     };
-    auto write_task = [&](int64_t task) {
-      for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));
-    };
 
     // With enough channels, a thread takes whole ones. Each then stays in its cache throughout.
     if (groups_ >= 4 * threads_) {
       return parallel_for(groups_, threads_, [&](int64_t group) {
         if (reduces) reduce_tasks(0, group * parts_, (group + 1) * parts_);
         finish_group(group);
-        for (int64_t part = 0; writes && part < parts_; ++part) {
-          write_task(group * parts_ + part);
-        }
+        if (writes) write(Tile{0, group, 0, images_, pixels_});
       });
     }
     if (reduces) parallel_shares(tasks, threads_, reduce_tasks);
@@ -158,7 +153,9 @@ class ChannelSweep {
     if (!writes) return;
     // Backwards, since the parts that were read or made last are the ones still in the cache.
     parallel_shares(tasks, threads_, [&](int, int64_t begin, int64_t end) {
-      for (int64_t task = end - 1; task >= begin; --task) write_task(task);
+      for (int64_t task = end - 1; task >= begin; --task) {
+        for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));
+      }
     });
   }
 

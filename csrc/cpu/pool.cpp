@@ -153,7 +153,7 @@ YK_INLINE void maximum_pass(const Task& task, int kernel_size, const Vector* fro
                                    best = wins ? value : best;
                                  } else {
                                    chosen = value > best ? Ints{} + offset * kUnit : chosen;
-                                   best = maximum(value, best);
+                                   best = larger(value, best);
                                  }
                                }
                                to[pixel] = best;
@@ -166,10 +166,10 @@ void pool_tile(const Task& task, int kernel_size, const Vector* from, Vector* to
   Vector* const rows = task.tile(1, 0);
   if (positions) {
     maximum_pass<true, HasNan>(task, kernel_size, from, rows, [=](int64_t pixel, Ints chosen) YK_LAMBDA {
-      positions[pixel] = __builtin_convertvector(chosen, Bytes);
+      positions[pixel] = from_ints<Bytes>(chosen);
     });
     maximum_pass<false, HasNan>(task, kernel_size, rows, to, [=](int64_t pixel, Ints chosen) YK_LAMBDA {
-      positions[pixel] |= __builtin_convertvector(chosen, Bytes);
+      positions[pixel] |= from_ints<Bytes>(chosen);
     });
   } else {
     maximum_pass<true, HasNan>(task, kernel_size, from, rows, [](int64_t, Ints) {});
@@ -188,7 +188,8 @@ YK_INLINE void gather_pass(const Task& task, int kernel_size, const Vector* from
                                for (int offset = first; offset <= last; ++offset) {
                                  const int64_t window = pixel + (offset - radius) * step;
                                  const Ints chosen = to_ints(positions[window]) & (15 * kUnit);
-                                 sum = chosen == (2 * radius - offset) * kUnit ? sum + from[window] : sum;
+                                 const Vector candidate = from[window];
+                                 sum += chosen == (2 * radius - offset) * kUnit ? candidate : Vector{};
                                }
                                use(pixel, sum);
                              });

@@ -112,6 +112,38 @@ YK_INLINE Ints to_ints(Narrow lanes) {
   return __builtin_convertvector(lanes, Ints);
 }
 
+// Each lane's value must fit. GCC narrows AVX2 registers one lane at a time.
+template <class Narrow>
+YK_INLINE Narrow from_ints(Ints lanes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i whole = bit_cast<__m256i>(lanes);
+  const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+  if constexpr (sizeof(Narrow) == 16) return bit_cast<Narrow>(shorts);
+  if constexpr (sizeof(Narrow) == 8)
+    return bit_cast<Narrow>(_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
+#endif
+  return __builtin_convertvector(lanes, Narrow);
+}
+
+// `maximum` and `minimum` as one instruction, which GCC misses beside a constant or a shared comparison.
+YK_INLINE Vector larger(Vector a, Vector b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return maximum(a, b);
+#endif
+}
+
+YK_INLINE Vector smaller(Vector a, Vector b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_min_ps(a, b);
+#else
+  return minimum(a, b);
+#endif
+}
+
 template <class Half>
 YK_INLINE Vector widen(Shorts halves) {
 #if defined(__AVX512F__)
@@ -129,7 +161,7 @@ YK_INLINE Shorts narrow(Vector values) {
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<Half, Float16>) return bit_cast<Shorts>(_mm256_cvtps_ph(values, 0));
 #endif
-  return __builtin_convertvector(Half::narrow(values), Shorts);
+  return from_ints<Shorts>(Half::narrow(values));
 }
 
 template <class Element>
