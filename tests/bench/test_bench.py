@@ -62,6 +62,9 @@ def test_table_record_and_chart(tmp_path, capsys):
     assert chart.read_bytes().startswith(b"\x89PNG")
     assert main(["bench", "--show", str(path)]) == 0
     assert capsys.readouterr().out == table
+    assert main(["bench", "--show", str(path), "--op", "step"]) == 0
+    assert "sppf" not in capsys.readouterr().out
+    assert main(["bench", "--show", str(path), "--op", "loss"]) == 2
 
 
 def test_version_1_records_open(tmp_path, capsys):

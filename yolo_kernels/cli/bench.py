@@ -23,7 +23,7 @@ def _positive(text: str) -> int:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--op", nargs="+", choices=cases.FAMILIES, default=list(cases.FAMILIES), help="default: all")
+    add("--op", nargs="+", choices=cases.FAMILIES, help="default: all")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--dtype", choices=_DTYPES, help="default: fp32 on the CPU, fp16 on a GPU")
     add("--model", default=Setup.model, help="a name or a YAML file, whose shapes the ops take too")
@@ -62,7 +62,7 @@ def _measure(arguments: argparse.Namespace) -> record.Record:
         TextColumn("{task.description}", markup=False),
     )
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
-        selected = cases.select(setup, arguments.op)
+        selected = cases.select(setup, arguments.op or cases.FAMILIES)
         task = progress.add_task("", total=len(selected))
         for done, case in enumerate(selected):
             progress.update(task, completed=done, description=f"{case.op} {case.label}", refresh=True)
@@ -76,6 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.chart and arguments.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--chart must end in .png, .svg or .pdf, but is {arguments.chart}")
     result = record.read(arguments.show) if arguments.show else _measure(arguments)
+    result["results"] = [row for row in result["results"] if not arguments.op or row["op"] in arguments.op]
+    if not result["results"]:
+        raise ValueError(f"{arguments.show} has no results for those ops")
     console = Console()
     console.width = console.width if console.is_terminal else 130
     console.print(report.table(result))
