@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if first imported after the group is made, it keeps gloo alive until exit
 from torch.utils.checkpoint import checkpoint
 
 import yolo_kernels as yk
