@@ -34,7 +34,7 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # Elsewhere, a fused multiply-add could make two devices take different branches.
-CONTRACTED_SOURCES = {"batch_norm_act"}
+CONTRACTED_SOURCES = ("batch_norm_act", "convolution")  # the starts of their names
 
 DEFAULT_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0 10.0 12.0"
 
@@ -85,7 +85,7 @@ def compile_commands(nvcc: str | None) -> dict[str, tuple[Path, list[str]]]:
             commands[f"cuda/{source.stem}.o"] = source, device
     for name, flags in INSTRUCTION_SETS.items():
         for source in sorted(SOURCES.glob("cpu/*.cpp")):
-            contract = f"-ffp-contract={'fast' if source.stem in CONTRACTED_SOURCES else 'off'}"
+            contract = f"-ffp-contract={'fast' if source.stem.startswith(CONTRACTED_SOURCES) else 'off'}"
             commands[f"{name}/{source.stem}.o"] = (
                 source,
                 [*host, *OPENMP, *flags, contract, f"-DYK_ISA={name}"],
