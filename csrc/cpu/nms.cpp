@@ -95,20 +95,19 @@ void suppress(const Nms& nms, int64_t image, const Candidates* found, int shares
   std::fill(nms.output(image, count), nms.output(image + 1, 0), 0.0f);
 }
 
-int threads_for_rows(int64_t images, int rows) { return threads_for(4 * images * rows); }
-
 }  // namespace
 
 // Per thread: the keys as they are found, and in order.
 int64_t nms_workspace_bytes(int64_t images, int rows, int classes, bool multi_label) {
   const int64_t keys = Candidates::capacity(rows, classes, multi_label);
-  return threads_for_rows(images, rows) * 2 * keys * sizeof(Key);
+  return threads_for(4 * images * rows) * 2 * keys * sizeof(Key);
 }
 
 void nms(const Nms& nms, const Tensor& workspace, Stream) {
   const int64_t images = nms.predictions.images;
   const int64_t capacity = Candidates::capacity(nms.predictions.rows, nms.classes, nms.options.multi_label);
-  const int threads = threads_for_rows(images, nms.predictions.rows), shares = threads / images;
+  // The workspace decides, since the pool may have grown after it was sized.
+  const int threads = workspace.elements() / (2 * capacity * sizeof(Key)), shares = threads / images;
   Key *const keys = workspace.as<Key>(), *const sorted = keys + threads * capacity;
   std::vector<KeptBoxes> kept(std::min<int64_t>(threads, images));
   for (KeptBoxes& boxes : kept) boxes.reserve(nms);

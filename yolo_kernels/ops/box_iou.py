@@ -10,6 +10,7 @@ from ..kernels.devices import launch
 from ..reference import box_iou as reference
 from .checks import check_first_order, check_floating, index_of
 from .dispatch import Op, sample_values, with_gradients
+from .saving import save, saved
 
 
 def box_iou(a: Tensor, b: Tensor, kind: str = "ciou", fmt: str = "xywh") -> Tensor:
@@ -39,7 +40,7 @@ class BoxIou(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, kernels: Any, settings: tuple[int, int]) -> Tensor:
         iou = a.new_empty(a.shape[:-1])
         launch(kernels.box_iou_forward, a.device, a.view(-1, 4), b.view(-1, 4), iou.view(-1), *settings)
-        ctx.save_for_backward(a, b)
+        save(ctx, a, b)
         ctx.settings = kernels, settings
         return iou
 
@@ -47,7 +48,7 @@ class BoxIou(torch.autograd.Function):
     def backward(ctx: Any, grad_iou: Tensor) -> tuple[Tensor | None, ...]:
         check_first_order("box_iou")
         kernels, settings = ctx.settings
-        a, b = ctx.saved_tensors
+        a, b = saved(ctx)
         grad_iou = grad_iou.contiguous().view(-1)
 
         def gradient(first: Tensor, second: Tensor) -> Tensor:

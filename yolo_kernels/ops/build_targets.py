@@ -42,7 +42,7 @@ def build_targets(
     """
     check_shapes(targets, anchors, len(grid_sizes), None)
     for size in (*grid_sizes, (batch_size, num_classes)):
-        if len(size) != 2 or not (0 < size[0] <= _LARGEST_INDEX and 0 < size[1] <= _LARGEST_INDEX):
+        if len(size) != 2 or not (_is_count(size[0]) and _is_count(size[1])):
             raise ValueError(
                 f"each grid size, and (batch_size, num_classes), must be two integers from 1 to "
                 f"{_LARGEST_INDEX}, not {tuple(size)}"
@@ -61,6 +61,10 @@ def build_targets(
     matches = reference.allocate_matches(targets, anchors)
     fill_matches(kernels, matches, targets, anchors, grid_sizes, rule)
     return matches
+
+
+def _is_count(value: Any) -> bool:
+    return not isinstance(value, float) and 0 < value <= _LARGEST_INDEX
 
 
 def fill_matches(

@@ -12,7 +12,10 @@ from ..kernels.devices import launch
 from ..reference import decode as reference
 from .checks import check_first_order, check_floating
 from .dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
+from .saving import save, saved
 from .target_checks import INDEX_LIMIT, readable
+
+_MOST_CHANNELS = 2**24  # kernels number a tile's logits in 32 bits, and NMS returns classes as float32
 
 
 def decode(levels: Sequence[Tensor], anchors: Tensor, strides: Tensor, classic: bool = False) -> Tensor:
@@ -76,9 +79,15 @@ def check_levels(levels: Sequence[Tensor], anchors: Tensor, strides: Tensor) -> 
         if shape[0] != first[0] or shape[4] != first[4]:
             raise ValueError(f"levels differ in batch size or classes: {tuple(first)} and {tuple(shape)}")
         rows += shape[1] * shape[2] * shape[3]
-    if rows > INDEX_LIMIT:
-        raise ValueError(f"an image has more than {INDEX_LIMIT} rows")
+    check_size(rows, first[4])
     return rows
+
+
+def check_size(rows: int, channels: int) -> None:
+    if rows > INDEX_LIMIT or channels > _MOST_CHANNELS:
+        raise ValueError(
+            f"an image may have {INDEX_LIMIT} rows of {_MOST_CHANNELS} channels, not {rows} of {channels}"
+        )
 
 
 def evenly_spaced(logits: Tensor) -> Tensor:
@@ -110,16 +119,14 @@ class Decode(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: Any, classic: bool, anchors: Tensor, strides: Tensor, *levels: Tensor
     ) -> Tensor:
-        ctx.save_for_backward(anchors, strides, *levels)
+        save(ctx, anchors, strides, *levels)
         ctx.classic = classic
         return _run(kernels, levels, anchors, strides, classic, [])
 
     @staticmethod
     def backward(ctx: Any, grad_decoded: Tensor) -> tuple[Tensor | None, ...]:
         check_first_order("decode")
-        anchors, strides, *levels = inputs = [
-            tensor.detach().requires_grad_() for tensor in ctx.saved_tensors
-        ]
+        anchors, strides, *levels = inputs = [tensor.detach().requires_grad_() for tensor in saved(ctx)]
         with torch.enable_grad():
             decoded = reference.decode(levels, anchors, strides, ctx.classic)
         return None, None, *torch.autograd.grad(decoded, inputs, grad_decoded)

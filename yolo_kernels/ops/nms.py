@@ -12,7 +12,7 @@ from ..kernels.devices import launch
 from ..reference import nms as reference
 from ..reference.nms import MOST_CANDIDATES, PaddedBoxes
 from .checks import check_floating
-from .decode import check_levels, evenly_spaced, sample_levels
+from .decode import check_levels, check_size, evenly_spaced, sample_levels
 from .dispatch import Op, is_compiled, is_traced, sample_values
 from .nms_arguments import Classes, check_label_classes, class_mask, fraction, label_rows, whole_number
 from .target_checks import INDEX_LIMIT, readable
@@ -111,6 +111,7 @@ def _decoded(prediction: Any) -> _Source:
         raise ValueError(
             f"prediction must be (batch, rows, 5 + classes), not {tuple(prediction.shape)}{advice}"
         )
+    check_size(*prediction.shape[1:])
     return _Source([readable(prediction)], prediction.shape[1])
 
 
