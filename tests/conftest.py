@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support.backends import DETECTION_BACKENDS, HAS_GPU, LAYER_BACKENDS, running_on
+from tests.support.fake_graphs import fake_graphs, graphs  # noqa: F401  (fixtures)
 from yolo_kernels.bench import upstream as upstream_package
 
 os.environ["YOLO_KERNELS_STRICT"] = "1"
