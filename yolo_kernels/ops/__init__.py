@@ -10,6 +10,7 @@ from .build_targets import build_targets
 from .decode import decode
 from .detection_loss import detection_loss
 from .dispatch import reference_only
+from .head_loss import head_loss
 from .nms import nms, nms_from_logits
 from .pool import spp_pool, sppf_pool
 
@@ -23,6 +24,7 @@ __all__ = [
     "conv_bn_act",
     "decode",
     "detection_loss",
+    "head_loss",
     "nms",
     "nms_from_logits",
     "reference_only",

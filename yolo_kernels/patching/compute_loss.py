@@ -1,6 +1,6 @@
 """Upstream's loss interface on the fused op."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops.detection_loss import default_balance
+from ..ops.dispatch import is_traced
+from . import head_scoring
 from .switching import modules_of
 
 _REQUIRED = ("box", "obj", "cls", "obj_pw", "cls_pw", "fl_gamma", "anchor_t")
@@ -54,24 +56,63 @@ class ComputeLoss:
         return self.head.anchors
 
     def __call__(self, p: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
-        anchors, hyp = self.anchors, self.hyp
-        if isinstance(p, list | tuple) and all(
-            isinstance(logits, Tensor) and logits.dim() == 5 for logits in p
-        ):
-            channels = {logits.shape[4] for logits in p} - {5 + self.nc}
-            if channels:
-                raise ValueError(
-                    f"the head has {self.nc} classes, but the logits have {channels.pop()} channels"
-                )
-        if self.autobalance:
-            self.balance = torch.as_tensor(self.balance, dtype=torch.float32, device=anchors.device)
-        options = ops.LossOptions(
-            **{name: hyp[name] for name in _REQUIRED},
-            label_smoothing=hyp.get("label_smoothing", 0.0),
-            gr=self.gr,
+        if isinstance(p, list | tuple):
+            for logits in p:
+                if isinstance(logits, Tensor) and logits.dim() == 5:
+                    self._check_channels(logits.shape[4])
+        return ops.detection_loss(p, targets, *self._settings())
+
+    def from_images(
+        self, model: Callable[..., Any], images: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`self(model(images), targets)`, in less time and memory: a patched head runs `ops.head_loss`.
+
+        `model` may be wrapped in DistributedDataParallel. If anything could see the logits, such as a hook, a
+        forward of your own or the compiler, they are computed as usual.
+        """
+
+        def score(features: Sequence[Tensor], weights: list[Tensor], biases: list[Tensor]) -> Any:
+            self._check_channels(len(biases[0]) // self.na)
+            return ops.head_loss(features, weights, biases, targets, *self._settings())
+
+        if is_traced(images):
+            output = model(images)
+        else:
+            with head_scoring.requested(model, score):
+                output = model(images)
+        if isinstance(output, head_scoring.Scored):
+            return output.loss, output.parts
+        is_decoded = isinstance(output, tuple) and isinstance(output[-1], list)
+        return self(output[-1] if is_decoded else output, targets)
+
+    def _check_channels(self, channels: int) -> None:
+        if channels != 5 + self.nc:
+            raise ValueError(f"the head has {self.nc} classes, but the logits have {channels} channels")
+
+    def _settings(self) -> tuple[Tensor, ops.LossOptions, Sequence[float] | Tensor]:
+        fixed = ops.LossOptions(
+            **{name: self.hyp[name] for name in _REQUIRED},
+            label_smoothing=self.hyp.get("label_smoothing", 0.0),
             iou=self.iou,
-            sort_obj_iou=self.sort_obj_iou,
             classic=self.classic,
-            autobalance_level=self.ssi if self.autobalance else -1,
         )
-        return ops.detection_loss(p, targets, anchors, options, self.balance)
+        return current_settings(self, fixed)
+
+
+def current_settings(
+    criterion: Any, fixed: ops.LossOptions
+) -> tuple[Tensor, ops.LossOptions, Sequence[float] | Tensor]:
+    """The anchors, options and balance, with what our criterion and upstream's both read on each call."""
+    anchors, hyp = criterion.anchors, criterion.hyp
+    options = fixed._replace(
+        **{name: hyp[name] for name in ("box", "obj", "cls", "anchor_t")},
+        gr=criterion.gr,
+        sort_obj_iou=criterion.sort_obj_iou,
+        autobalance_level=criterion.ssi if criterion.autobalance else -1,
+    )
+    if criterion.autobalance:
+        balance = (
+            criterion.balance if isinstance(criterion.balance, Tensor) else criterion.balance[: criterion.nl]
+        )
+        criterion.balance = torch.as_tensor(balance, dtype=torch.float32, device=anchors.device)
+    return anchors, options, criterion.balance

@@ -1,4 +1,4 @@
-"""Runs a Detect in evaluation mode on `ops.decode`.
+"""Runs a Detect on `ops.decode` in evaluation, and without its copy of the logits in training.
 
 The switch sits on the class's `_call_impl`, one step outside `forward`. Upstream's Segment keeps a reference
 to `Detect.forward`, and could no longer be pickled if that were replaced.
@@ -12,14 +12,18 @@ from torch import Tensor, nn
 from ..kernels.arguments import MAX_LEVELS
 from ..ops.decode import decode_and_copy
 from ..ops.dispatch import is_traced
+from ..reference.head_loss import by_anchor
+from . import head_scoring
 from .head_recognition import is_detect, reads_classic
 from .wrapping import SWITCH, has_hooks, is_switched_on
 
 
 def obstacle(head: Any) -> str | None:
-    """Why a recognised head must run as written."""
-    if head.training:
-        return "it decodes only in evaluation mode"
+    """Why a recognised head does not run the decode kernel."""
+    return "it decodes only in evaluation mode" if head.training else _obstacle_in_any_mode(head)
+
+
+def _obstacle_in_any_mode(head: Any) -> str | None:
     if has_hooks(head):
         return "it has hooks"
     if head.no != 5 + head.nc or head.nc < 1:
@@ -34,14 +38,14 @@ def obstacle(head: Any) -> str | None:
 
 def logit_views(head: Any, features: Sequence[Tensor]) -> list[Tensor]:
     """Each level's (batch, anchors, height, width, 5 + nc) logits, left where the convolution put them."""
-    maps = (conv(x) for conv, x in zip(head.m, features, strict=True))
-    return [x.unflatten(1, (head.na, head.no)).permute(0, 1, 3, 4, 2) for x in maps]
+    return [by_anchor(conv(x), head.na) for conv, x in zip(head.m, features, strict=True)]
 
 
 def _is_fusable(head: Any, features: Any) -> bool:
     if type(features) not in (list, tuple) or not features or is_traced(features[0]):
         return False
-    return is_switched_on(head) and is_detect(head) and obstacle(head) is None and len(features) == head.nl
+    is_known = is_switched_on(head) and is_detect(head)
+    return is_known and _obstacle_in_any_mode(head) is None and len(features) == head.nl
 
 
 def _refresh_grids(head: Any, levels: list[Tensor]) -> None:
@@ -55,8 +59,12 @@ def _refresh_grids(head: Any, levels: list[Tensor]) -> None:
 def _call(head: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 1 or not _is_fusable(head, args[0]):
         return nn.Module._call_impl(head, *args, **kwargs)
-    classic = reads_classic(type(head).forward) and head.classic
+    if scored := head_scoring.score(head, args[0]):
+        return scored
     levels = logit_views(head, args[0])
+    if head.training:
+        return levels
+    classic = reads_classic(type(head).forward) and head.classic
     _refresh_grids(head, levels)
     decoded, logits = decode_and_copy(levels, head.anchors, head.stride, classic, copy=not head.export)
     return (decoded,) if head.export else (decoded, logits)

@@ -31,7 +31,6 @@ def _agrees(kind: type[nn.Module], levels: int, per_cell: int, classes: int, **f
     nn.Module.__init__(head)
     vars(head).update(
         flags,
-        training=False,
         nl=levels,
         na=per_cell,
         nc=classes,
@@ -49,7 +48,9 @@ def _agrees(kind: type[nn.Module], levels: int, per_cell: int, classes: int, **f
         logits = [conv(x).permute(0, 1, 3, 4, 2) for conv, x in zip(head.m, maps, strict=True)]
         expected = decode(logits, head.anchors, head.stride, classic), logits
         result = head.forward([x.flatten(1, 2) for x in maps])
-        if not _is_same(result, expected[:1] if flags["export"] else expected):
+        if not _is_same(
+            result, logits if flags["training"] else expected[:1] if flags["export"] else expected
+        ):
             return False
     return True
 
@@ -73,9 +74,9 @@ def _is_detect(kind: type[nn.Module], forward: Function, make_grid: Function | N
         return False
     try:
         return all(
-            _agrees(kind, *sizes, export=export, dynamic=other, classic=other)
+            _agrees(kind, *sizes, training=training, export=export, dynamic=other, classic=other)
             for sizes in ((1, 1, 1), (4, 3, 2))
-            for export, other in itertools.product((False, True), repeat=2)
+            for training, export, other in itertools.product((False, True), repeat=3)
         )
     except (TypeError, AttributeError, ValueError, LookupError, RuntimeError):
         return False

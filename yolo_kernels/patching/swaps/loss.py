@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...ops.dispatch import sample_values
+from ..compute_loss import current_settings
 from ..recognition import is_plain
 from ..wrapping import Function
 from .verdicts import is_swapped
@@ -80,17 +81,7 @@ def _built_options(criterion: Any) -> ops.LossOptions:
 
 
 def _fused(criterion: Any, built: ops.LossOptions, p: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-    hyp = criterion.hyp
-    options = built._replace(
-        **{name: hyp[name] for name in ("box", "obj", "cls", "anchor_t")},
-        gr=criterion.gr,
-        sort_obj_iou=criterion.sort_obj_iou,
-        autobalance_level=criterion.ssi if criterion.autobalance else -1,
-    )
-    if criterion.autobalance:
-        balance = criterion.balance[: criterion.nl]
-        criterion.balance = torch.as_tensor(balance, dtype=torch.float32, device=targets.device)
-    return ops.detection_loss(p, targets, criterion.anchors, options, criterion.balance)
+    return ops.detection_loss(p, targets, *current_settings(criterion, built))
 
 
 def _trial(criterion: Any, stock: Function) -> tuple[Any, Any]:
