@@ -51,7 +51,7 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
       out(out_tensor, ChannelsLast);
   Sweep sweep(x.images, x.channels, x.pixels);
   Affine affine(x.channels);
-  const Writer writer(out_tensor, ChannelsLast ? x.channels : x.pixels, out.data != x.data);
+  const Writer writer(out_tensor, out.run(), out.data != x.data);
   const std::vector<float> pivots = running ? typical_values(x) : std::vector<float>();
 
   auto reduce = [&](const Tile& tile, TileSums<ChannelsLast>& sums) {
@@ -100,7 +100,7 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
   Affine affine(x.channels);
   for (int64_t c = 0; c < x.channels; ++c) affine.set(norm, c);
   std::vector<float> offsets(x.channels + kLanes), slopes(offsets);
-  const Writer writer(grad_x_tensor, ChannelsLast ? x.channels : x.pixels);
+  const Writer writer(grad_x_tensor, grad_x.run());
 
   // Calls use(place, x - mean, g) over a tile.
   auto for_each_gradient = [&](const Tile& tile, auto use) YK_LAMBDA {

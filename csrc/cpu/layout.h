@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "tensor.h"
 
@@ -32,6 +33,13 @@ struct FeatureMap {
         lookahead(channels_last
                       ? ceil_div(8192, std::max<int64_t>(1, channels) * sizeof(Element)) * pixel_step
                       : 4096 / sizeof(Element)) {}
+
+  // The map is made of contiguous runs of this many elements, each at a multiple of it.
+  int64_t run() const {
+    return pixel_step > 1 ? std::gcd(channels, pixel_step)
+           : images > 1   ? std::gcd(pixels, image_step)
+                          : pixels;
+  }
 
   YK_INLINE Element* at(int64_t image, int64_t channel, int64_t pixel) const {
     return data + image * image_step + channel * channel_step + pixel * pixel_step;

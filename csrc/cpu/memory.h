@@ -24,7 +24,7 @@ inline void prefer_huge_pages(const Tensor& fresh) {
 // Asks for a cache line early. The address need not be valid.
 YK_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
-// Fills a dense output. One too large to be in the cache when it is next read is streamed to memory, which
+// Fills an output. One too large to be in the cache when it is next read is streamed to memory, which
 // saves reading each line before overwriting it.
 class Writer {
  public:

@@ -22,7 +22,7 @@ class Spy:
         self.kernels, self.calls = kernels, []
 
     def __getattr__(self, name):
-        function = next(getattr(module, name) for module in self.kernels if hasattr(module, name))
+        function = getattr(next((module for module in self.kernels if hasattr(module, name)), None), name)
         return lambda *args: self.calls.append(name) or function(*args)
 
 

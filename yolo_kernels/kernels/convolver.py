@@ -1,7 +1,7 @@
 """What a convolution of a fused network reads and writes, and the three calls that compute one.
 
 Every map is channels-last, and may be a slice of a wider map's channels (see ops/layout.py). The maps and the
-weight of a call share one dtype. A weight is (outputs, inputs / groups, height, width), channels-last too.
+weight of a call share one dtype. A weight is (outputs, inputs / groups, height, width), in either layout.
 Its input channels run through the operands in turn, and its output channels through the *shares*: one per
 block, where several blocks that read the same input run as one convolution.
 """

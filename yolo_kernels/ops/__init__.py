@@ -4,9 +4,10 @@ from ..reference.build_targets import Matches
 from ..reference.detection_loss import LossOptions
 from ..reference.nms import PaddedBoxes
 from . import registered
-from .batch_norm_act import batch_norm_act, conv_bn_act
+from .batch_norm_act import batch_norm_act
 from .box_iou import box_iou
 from .build_targets import build_targets
+from .conv_bn_act import conv_bn_act
 from .decode import decode
 from .detection_loss import detection_loss
 from .dispatch import reference_only

@@ -1,38 +1,20 @@
-"""Batch normalisation, activation and residual in one op, alone or behind its convolution (CBS)."""
+"""Batch normalisation, activation and residual in one op."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.arguments import Normalization, RunningStatistics
+from ..kernels.arguments import Normalization
 from ..reference import batch_norm_act as reference
 from ..reference.synchronization import update_running
-from .checks import check_feature_map, check_first_order, check_floating, index_of
-from .dispatch import KERNEL_DTYPES, Op, sample_values, takes_registered_op, with_gradients
+from .checks import check_feature_map, check_first_order
+from .dispatch import Op, sample_values, takes_registered_op, with_gradients
 from .layout import conform, prefers_channels_last
+from .normalization import Block, check_block, empty_sums, for_kernels, values_per_channel
+from .saving import save, saved
 from .synchronization import Synchronized
-
-Size = int | tuple[int, ...]
-
-
-class Block(NamedTuple):
-    """The arguments that follow `x`, in the reference's order."""
-
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    training: bool
-    momentum: float
-    eps: float
-    act: str
-    negative_slope: float
-    residual: Tensor | None
-    num_batches_tracked: Tensor | None
-    process_group: Any
 
 
 def batch_norm_act(
@@ -60,84 +42,19 @@ def batch_norm_act(
     if not training and running_mean is None:
         raise ValueError("running_mean and running_var are needed when training is False")
     settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
-    return _run(x, Block(running_mean, running_var, weight, bias, *settings), owns_x=False)
+    return run_block(x, Block(running_mean, running_var, weight, bias, *settings), owns_x=False)
 
 
-def conv_bn_act(
-    x: Tensor,
-    conv_weight: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-    act: str = "silu",
-    *,
-    stride: Size = 1,
-    padding: Size | str | None = None,
-    dilation: Size = 1,
-    groups: int = 1,
-    negative_slope: float = 0.1,
-    residual: Tensor | None = None,
-    num_batches_tracked: Tensor | None = None,
-    process_group: Any = None,
-) -> Tensor:
-    """A convolution without bias, then `batch_norm_act`. `padding` defaults to half the dilated kernel.
-
-    With neither `training` nor running statistics the block is folded: nothing is normalised, and `bias` is
-    the convolution's.
-    """
-    if padding is None:
-        check_feature_map("conv_weight", conv_weight)
-        steps = (dilation, dilation) if isinstance(dilation, int) else dilation
-        padding = tuple((d * (k - 1) + 1) // 2 for k, d in zip(conv_weight.shape[2:], steps, strict=True))
-    convolved = F.conv2d(x, conv_weight, None, stride, padding, dilation, groups)
-    settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
-    return _run(convolved, Block(running_mean, running_var, weight, bias, *settings), owns_x=True)
-
-
-def _check(x: Tensor, block: Block) -> bool:
-    """Raise on bad arguments. Return whether the kernels can read all the good ones."""
+def run_block(x: Tensor, block: Block, owns_x: bool) -> Tensor:
+    """With `owns_x`, the result may overwrite `x`."""
     check_feature_map("x", x)
-    shape, device, readable = x.shape, x.device, True
-    per_channel = shape[1:2]
-    for name, tensor in zip(Block._fields, block[:4], strict=False):
-        if tensor is not None:
-            check_floating(name, tensor, device)
-            if tensor.shape != per_channel:
-                raise ValueError(f"{name} must have the shape ({shape[1]},), not {tuple(tensor.shape)}")
-            readable = readable and tensor.dtype in KERNEL_DTYPES and tensor.is_contiguous()
-    if (block.running_mean is None) != (block.running_var is None):
-        raise ValueError("running_mean and running_var must be given together")
-    if block.residual is not None:
-        check_floating("residual", block.residual, device)
-        if block.residual.shape != shape:
-            raise ValueError(
-                f"residual must have the shape {tuple(shape)}, not {tuple(block.residual.shape)}"
-            )
-    counter = block.num_batches_tracked
-    if counter is not None and (
-        counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != device
-    ):
-        raise ValueError(f"num_batches_tracked must be one int64 on {device}")
-    if block.training and block.process_group is None and shape[0] * shape[2] * shape[3] == 1:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
-    if not block.eps >= 0:
-        raise ValueError(f"eps must not be negative, but is {block.eps}")
-    return readable
-
-
-def _run(x: Tensor, block: Block, owns_x: bool) -> Tensor:
-    activation = index_of("act", block.act, reference.ACTIVATIONS)
     is_synchronized = block.training and block.process_group is not None
-    has_kernel = _check(x, block) and (x.numel() > 0 or is_synchronized)
+    has_kernel = check_block(block, x.shape, x.device) and (x.numel() > 0 or is_synchronized)
     weight, bias, residual = block.weight, block.bias, block.residual
     if residual is not None and residual.dtype != x.dtype:
-        return _run(x, block._replace(residual=None), owns_x) + residual
+        return run_block(x, block._replace(residual=None), owns_x) + residual
     if has_kernel and not is_synchronized and takes_registered_op("batch_norm_act", x):
-        return _run_registered(x, block, activation)
+        return _run_registered(x, block)
     kernels = OP.kernels(x) if has_kernel else None
     if kernels is None:
         return reference.batch_norm_act(x, *block)
@@ -148,20 +65,20 @@ def _run(x: Tensor, block: Block, owns_x: bool) -> Tensor:
         x.requires_grad
         or any(tensor is not None and tensor.requires_grad for tensor in (weight, bias, residual))
     ):
-        return BatchNormAct.apply(x, weight, bias, residual, (kernels, block, activation))
+        return BatchNormAct.apply(x, weight, bias, residual, (kernels, block))
     channels_last = prefers_channels_last(x)
     x = conform(x, channels_last)
     out = x if owns_x else torch.empty_like(x)
-    _forward(x, out, channels_last, kernels, block, activation)
+    _forward(x, out, channels_last, kernels, block)
     return out
 
 
-def _run_registered(x: Tensor, block: Block, activation: int) -> Tensor:
+def _run_registered(x: Tensor, block: Block) -> Tensor:
     """The running statistics are updated here, in operators that the compiler fuses."""
-    running_mean, running_var, weight, bias, training, momentum, eps, _, slope, residual, counter, _ = block
+    running_mean, running_var, weight, bias, training, momentum, eps, act, slope, residual, counter, _ = block
     given = (None, None) if training else (running_mean, running_var)
     out, mean, variance = torch.ops.yolo_kernels.batch_norm_act(
-        x, residual, weight, bias, *given, eps, activation, slope, training
+        x, residual, weight, bias, *given, eps, reference.ACTIVATIONS.index(act), slope, training
     )
     if training:
         count = torch.full_like(mean, x.numel() // x.shape[1])
@@ -172,19 +89,10 @@ def _run_registered(x: Tensor, block: Block, activation: int) -> Tensor:
 
 
 def _forward(
-    x: Tensor, out: Tensor, channels_last: bool, kernels: Any, block: Block, activation: int
+    x: Tensor, out: Tensor, channels_last: bool, kernels: Any, block: Block, for_backward: bool = False
 ) -> Normalization:
-    mean, variance, weight, bias, training, momentum, eps, _, negative_slope, residual, counter, _ = block
-    running = None
-    if training:
-        running = RunningStatistics(mean, variance, counter, momentum)
-        # Autograd cannot see a kernel's writes.
-        torch._C._increment_version([tensor for tensor in running[:3] if tensor is not None])
-        mean = x.new_empty(x.shape[1], dtype=torch.float32)
-        variance = torch.empty_like(mean)
-    norm = Normalization(weight, bias, mean, variance, eps, activation, negative_slope)
-    if residual is not None:
-        residual = conform(residual, channels_last)
+    norm, running = for_kernels(block, x.shape[1], x.device, for_backward)
+    residual = None if block.residual is None else conform(block.residual, channels_last)
     kernels.batch_norm_forward(x, residual, out, channels_last, norm, running)
     return norm
 
@@ -199,35 +107,31 @@ class BatchNormAct(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        call: tuple[Any, Block, int],
+        call: tuple[Any, Block],
     ) -> Tensor:
-        kernels, block, _ = call
+        kernels, block = call
         channels_last = prefers_channels_last(x)
         x = conform(x, channels_last)
         out = torch.empty_like(x)
-        norm = _forward(x, out, channels_last, *call)
-        mean, variance = norm.mean, norm.variance
-        if not block.training and mean is not None and variance is not None:
-            mean, variance = mean.clone(), variance.clone()  # a training call may move them before backward
-        ctx.save_for_backward(x, weight, bias, mean, variance)
+        norm = _forward(x, out, channels_last, kernels, block, for_backward=True)
+        save(ctx, x, *norm[:4])
         ctx.settings = kernels, channels_last, block.training, norm[4:]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         check_first_order("batch_norm_act")
-        x, *per_channel = ctx.saved_tensors
+        x, *per_channel = saved(ctx)
         kernels, channels_last, training, scalars = ctx.settings
         needs_x, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
-        images, channels, height, width = x.shape
+        # A saved-tensor hook may hand tensors back in another layout.
+        x = conform(x, channels_last)
+        per_channel = [None if tensor is None else tensor.contiguous() for tensor in per_channel]
         grad_x = torch.empty_like(x) if needs_x else None
-        grad_weight = grad_bias = None
         reduce = needs_weight or needs_bias or (training and needs_x)
-        if reduce:
-            grad_weight = x.new_empty(channels, dtype=torch.float32)
-            grad_bias = torch.empty_like(grad_weight)
+        grad_weight, grad_bias = empty_sums(x) if reduce else (None, None)
         if reduce or needs_x:
-            norm, count = Normalization(*per_channel, *scalars), images * height * width if training else 0
+            norm, count = Normalization(*per_channel, *scalars), values_per_channel(x) if training else 0
             kernels.batch_norm_backward(
                 x,
                 conform(grad_out, channels_last),

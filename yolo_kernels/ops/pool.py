@@ -41,7 +41,7 @@ def _pool(x: Tensor, sizes: tuple[int, ...], chained: bool) -> Tensor:
         return reference.pool(x, sizes, chained)
     if x.requires_grad and torch.is_grad_enabled():
         return Pool.apply(x, kernels, sizes, chained)
-    return _forward(x, None, kernels, prefers_channels_last(x), sizes, chained)
+    return pooled(x, None, kernels, prefers_channels_last(x), sizes, chained)
 
 
 def empty_positions(x: Tensor, pools: int) -> Tensor:
@@ -50,7 +50,7 @@ def empty_positions(x: Tensor, pools: int) -> Tensor:
     return x.new_empty(pools * images * padded * height * width, dtype=torch.uint8)
 
 
-def _forward(
+def pooled(
     x: Tensor,
     positions: Tensor | None,
     kernels: Any,
@@ -71,7 +71,7 @@ class Pool(torch.autograd.Function):
         positions = empty_positions(x, len(sizes))
         ctx.save_for_backward(positions)
         ctx.settings = settings = kernels, prefers_channels_last(x), sizes, chained
-        return _forward(x, positions, *settings)
+        return pooled(x, positions, *settings)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:

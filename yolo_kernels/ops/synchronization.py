@@ -8,8 +8,29 @@ from torch import Tensor
 
 from ..kernels.arguments import Normalization, RunningStatistics
 from ..reference.synchronization import pool_statistics, update_running
+from .normalization import values_per_channel
 
-_MEASURE_ONLY = RunningStatistics(None, None, None, 0.0)
+MEASURE_ONLY = RunningStatistics(None, None, None, 0.0)
+
+
+def pool_batch(x: Tensor, norm: Normalization, running: RunningStatistics | None, group: Any) -> Tensor:
+    """Turn `norm`'s statistics of `x` into those of all the ranks. Returns their values per channel."""
+    assert norm.mean is not None and norm.variance is not None and running is not None
+    total, mean, variance = pooled = pool_statistics(values_per_channel(x), norm.mean, norm.variance, group)
+    norm.mean.copy_(mean)
+    norm.variance.copy_(variance)
+    update_running(running.mean, running.variance, pooled, running.momentum)
+    if running.batches is not None:
+        running.batches.add_(1)
+    return total
+
+
+def pool_sums(grad_weight: Tensor, grad_bias: Tensor, total: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    """The two sums of the backward pass as means over all the ranks, which go with a count of one."""
+    sums = torch.stack([grad_weight, grad_bias])
+    dist.all_reduce(sums, group=group)
+    first, second = sums.div_(total)
+    return first, second
 
 
 class Synchronized:
@@ -32,18 +53,13 @@ class Synchronized:
         running: RunningStatistics,
     ) -> None:
         assert norm.mean is not None and norm.variance is not None
-        count = x.shape[0] * x.shape[2] * x.shape[3]
+        count = values_per_channel(x)
         if count:
-            self.kernels.batch_norm_forward(x, None, None, channels_last, norm, _MEASURE_ONLY)
+            self.kernels.batch_norm_forward(x, None, None, channels_last, norm, MEASURE_ONLY)
         else:
             norm.mean.zero_()
             norm.variance.zero_()
-        self.count, mean, variance = pooled = pool_statistics(count, norm.mean, norm.variance, self.group)
-        norm.mean.copy_(mean)
-        norm.variance.copy_(variance)
-        update_running(running.mean, running.variance, pooled, running.momentum)
-        if running.batches is not None:
-            running.batches.add_(1)
+        self.total = pool_batch(x, norm, running, self.group)
         if count:
             self.kernels.batch_norm_forward(x, residual, out, channels_last, norm, None)
 
@@ -67,8 +83,6 @@ class Synchronized:
             grad_weight.zero_()
             grad_bias.zero_()
         if grad_x is not None:
-            sums = torch.stack([grad_weight, grad_bias])
-            dist.all_reduce(sums, group=self.group)
-            means = sums.div_(self.count)
+            means = pool_sums(grad_weight, grad_bias, self.total, self.group)
             if count:
                 self.kernels.batch_norm_backward(x, grad_out, grad_x, channels_last, norm, False, *means, 1)

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..kernels.arguments import POOL_LARGEST_KERNEL
+from ..ops.conv_bn_act import Settings, run_unit
+from ..ops.network.units import Unit
+from ..ops.normalization import Block
 from .recognition import ABSENT, computes, judged_once
 from .wrapping import Function, forward_of, has_hooks, is_switched_on, original
 
@@ -39,7 +42,7 @@ def _tensor(module: Any, store: dict[str, Any], name: str) -> Any:
     return store[name] if name in store else getattr(module, name)
 
 
-def _conv_arguments(block: Any, folded: bool) -> tuple[tuple[Any, ...], dict[str, Any]] | str:
+def _conv_arguments(block: Any, folded: bool) -> tuple[Unit, Settings] | str:
     children = block._modules
     conv, act = children.get("conv"), children.get("act")
     if reason := _obstacle("conv", conv, (nn.Conv2d,)) or _obstacle("act", act, _ACTIVATIONS):
@@ -50,16 +53,10 @@ def _conv_arguments(block: Any, folded: bool) -> tuple[tuple[Any, ...], dict[str
         _tensor(conv, conv._parameters, "weight"),
         _tensor(conv, conv._parameters, "bias"),
     )
-    options = {
-        "act": _ACTIVATIONS[type(act)],
-        "negative_slope": act.__dict__.get("negative_slope", 0.0),
-        "stride": conv.stride,
-        "padding": conv.padding,
-        "dilation": conv.dilation,
-        "groups": conv.groups,
-    }
+    settings = conv.stride, conv.padding, conv.dilation, conv.groups
+    activation = _ACTIVATIONS[type(act)], act.__dict__.get("negative_slope", 0.0)
     if folded:
-        return (conv_weight, None, None, None, conv_bias), options
+        return Unit(conv_weight, Block(None, None, None, conv_bias, False, 0.0, 0.0, *activation)), settings
 
     bn = children.get("bn")
     if reason := _obstacle("bn", bn, (nn.BatchNorm2d, nn.SyncBatchNorm)):
@@ -70,36 +67,44 @@ def _conv_arguments(block: Any, folded: bool) -> tuple[tuple[Any, ...], dict[str
         return "bn keeps a cumulative average"
     buffers, parameters = bn._buffers, bn._parameters
     mean, variance = _tensor(bn, buffers, "running_mean"), _tensor(bn, buffers, "running_var")
+    counter = group = None
     if bn.training and bn.track_running_stats:
-        options["num_batches_tracked"] = _tensor(bn, buffers, "num_batches_tracked")
+        counter = _tensor(bn, buffers, "num_batches_tracked")
     elif bn.training:
         mean = variance = None
     if type(bn) is nn.SyncBatchNorm and bn.training and dist.is_available() and dist.is_initialized():
         group = bn.process_group or dist.group.WORLD
-        options["process_group"] = group if dist.get_world_size(group) > 1 else None
-    affine = _tensor(bn, parameters, "weight"), _tensor(bn, parameters, "bias")
-    return (conv_weight, mean, variance, *affine, bn.training or mean is None, bn.momentum, bn.eps), options
+        group = group if dist.get_world_size(group) > 1 else None
+    tensors = mean, variance, _tensor(bn, parameters, "weight"), _tensor(bn, parameters, "bias")
+    scalars = bool(bn.training) or mean is None, bn.momentum, bn.eps
+    return Unit(conv_weight, Block(*tensors, *scalars, *activation, None, counter, group)), settings
 
 
-def _run_conv(block: nn.Module, x: Tensor, arguments: Any, residual: Tensor | None = None) -> Tensor:
-    return ops.conv_bn_act(x, *arguments[0], residual=residual, **arguments[1])
+def _run_conv(_: nn.Module, x: Tensor, arguments: tuple[Unit, Settings]) -> Tensor:
+    return run_unit(x, *arguments)
+
+
+def conv_arguments_of(block: nn.Module) -> Any:
+    """What `_conv_arguments` gives for a patched Conv, and None for any other module."""
+    fusion = fusion_of(forward_of(block)) if is_switched_on(block) else None
+    return fusion.arguments(block) if fusion is not None and fusion.run is _run_conv else None
 
 
 def _bottleneck_arguments(block: Any) -> Any:
     if not block.add:
         return "it has no shortcut to fuse"
     last = block._modules.get("cv2")
-    fusion = fusion_of(forward_of(last)) if last is not None and is_switched_on(last) else None
-    if fusion is None or fusion.run is not _run_conv:
+    if last is None or (arguments := conv_arguments_of(last)) is None:
         return "cv2 is not a patched Conv"
-    return "cv2 has hooks" if has_hooks(last) else fusion.arguments(last)
+    return "cv2 has hooks" if has_hooks(last) else arguments
 
 
 def _run_bottleneck(block: Any, x: Tensor, arguments: Any) -> Tensor:
-    return _run_conv(block, block._modules["cv1"](x), arguments, residual=x)
+    (weight, last), settings = arguments
+    return run_unit(block._modules["cv1"](x), Unit(weight, last._replace(residual=x)), settings)
 
 
-def _pool_size(name: str, pool: Any) -> int | str:
+def pool_size(name: str, pool: Any) -> int | str:
     if reason := _obstacle(name, pool, (nn.MaxPool2d,)):
         return reason
     size = pool.kernel_size
@@ -110,11 +115,11 @@ def _pool_size(name: str, pool: Any) -> int | str:
 
 
 def _sppf_arguments(block: Any) -> Any:
-    return _pool_size("m", block.m)
+    return pool_size("m", block.m)
 
 
 def _spp_arguments(block: Any) -> Any:
-    sizes = [_pool_size(f"m.{index}", pool) for index, pool in enumerate(block.m)]
+    sizes = [pool_size(f"m.{index}", pool) for index, pool in enumerate(block.m)]
     return next((size for size in sizes if isinstance(size, str)), sizes or "it has no pools")
 
 

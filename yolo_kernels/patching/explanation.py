@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..ops.dispatch import KERNEL_DTYPES, Op
-from . import head, layout
+from . import detector, head, layout
 from .blocks import fusion_of
 from .switching import modules_of
 from .wrapping import forward_of, is_switched_on
@@ -32,7 +32,7 @@ class Explanation(list[Row]):
 
 
 def _verdict(module: nn.Module) -> tuple[str | None, str | None]:
-    is_detector, fusion = layout.is_detector(module), fusion_of(forward_of(module))
+    is_detector, fusion = detector.is_detector(module), fusion_of(forward_of(module))
     is_head = head.is_head(module)
     if not is_detector and not is_head and fusion is None:
         return None, "its forward has no fused form"

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from . import layout
+from .detector import METHOD, is_detector
 from .recognition import HARMLESS_NAMES, judged_once, names_in
 from .wrapping import Function, forward_of, has_hooks
 
 Scorer = Callable[[Sequence[Tensor], list[Tensor], list[Tensor]], tuple[Tensor, Tensor]]
 
-_FORWARD_NAMES = HARMLESS_NAMES | {layout.METHOD, "_forward_augment", "predict_augmented", "head"}
+_FORWARD_NAMES = HARMLESS_NAMES | {METHOD, "_forward_augment", "predict_augmented", "head"}
 
 
 class Scored(NamedTuple):
@@ -42,7 +42,7 @@ def _only_runs_the_layers(forward: Function) -> bool:
         return False
     output = object()
     try:
-        return forward(SimpleNamespace(**{layout.METHOD: lambda *_, **__: output}), object()) is output
+        return forward(SimpleNamespace(**{METHOD: lambda *_, **__: output}), object()) is output
     except (TypeError, AttributeError):
         return False
 
@@ -51,8 +51,8 @@ def _unobserved_head(model: Any) -> nn.Module | None:
     """The model's last layer, if nothing sees its output before the model's caller does."""
     if type(model) is nn.parallel.DistributedDataParallel and not has_hooks(model):
         model = model.module
-    forward = forward_of(model) if isinstance(model, nn.Module) and layout.is_detector(model) else None
-    if forward is None or has_hooks(model) or layout.METHOD in vars(model):
+    forward = forward_of(model) if isinstance(model, nn.Module) and is_detector(model) else None
+    if forward is None or has_hooks(model) or METHOD in vars(model):
         return None
     return model.model[-1] if _only_runs_the_layers(forward) else None
 

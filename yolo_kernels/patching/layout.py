@@ -16,8 +16,6 @@ from ..ops.dispatch import is_compiled
 from .recognition import HARMLESS_NAMES, judged_once, names_in
 from .wrapping import Function, has_hooks, original
 
-METHOD = "_forward_once"
-
 _PIXELS_PER_ROOT_WEIGHT = 32  # where the layouts break even, for models from yolov5s to yolov5x6
 _least_pixels: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
 
@@ -29,28 +27,19 @@ _TORCH_LAYERS = frozenset(
     }
 )
 
-# All that the known blocks, heads and layer loops mention. Detect's one view splits the channel axis, which
+# All that the known blocks and heads mention. Detect's one view splits the channel axis, which
 # works in either layout, and its results are contiguous.
-_BLOCK_NAMES = HARMLESS_NAMES | set("add d conv bn act cv1 cv2 cv3 cv4 m shortcut".split())
+BLOCK_NAMES = HARMLESS_NAMES | set("add d conv bn act cv1 cv2 cv3 cv4 m shortcut".split())
 HEAD_NAMES = HARMLESS_NAMES | set(
     "m nl na nc no shape view reshape permute contiguous training export dynamic grid anchor_grid _make_grid "
     "isinstance Segment split sigmoid stride anchors classic decode zip".split()
 )
-_LOOP_NAMES = HARMLESS_NAMES | set(
-    "model f i save type isinstance int select _profile_one_layer feature_visualization".split()
-)
 
 
 @judged_once
-def _mentions_only(function: Function | None, names: frozenset[str]) -> bool:
+def mentions_only(function: Function | None, names: frozenset[str]) -> bool:
     code = getattr(function and original(function), "__code__", None)
     return code is not None and names_in(code) <= names
-
-
-def is_detector(module: nn.Module) -> bool:
-    layers = module._modules.get("model")
-    loop = getattr(type(module), METHOD, None)
-    return isinstance(layers, nn.Sequential) and len(layers) > 0 and _mentions_only(loop, _LOOP_NAMES)
 
 
 def obstacle(detector: Any) -> str | None:
@@ -64,14 +53,14 @@ def obstacle(detector: Any) -> str | None:
         if has_hooks(module):
             return f"a {type(module).__name__} in it has hooks"
         if type(module) not in _TORCH_LAYERS or "forward" in module.__dict__:
-            names = HEAD_NAMES if module is head else _BLOCK_NAMES
-            if not _mentions_only(getattr(module.forward, "__func__", None), names):
+            names = HEAD_NAMES if module is head else BLOCK_NAMES
+            if not mentions_only(getattr(module.forward, "__func__", None), names):
                 return f"its {type(module).__name__} may depend on the layout"
         pending += [child for child in module._modules.values() if child is not None]
     return None
 
 
-def _is_worthwhile(detector: nn.Module, x: Tensor) -> bool:
+def is_worthwhile(detector: nn.Module, x: Tensor) -> bool:
     """Each channels-last convolution transposes its weights. On a CPU, small inputs do not repay that.
 
     The gain grows with the pixels times the model's width, and the cost with its width squared.
@@ -84,7 +73,5 @@ def _is_worthwhile(detector: nn.Module, x: Tensor) -> bool:
     return x.shape[0] * x.shape[2] * x.shape[3] >= _least_pixels[detector]
 
 
-def forward_channels_last(stock: Function, detector: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if x.dim() == 4 and _is_worthwhile(detector, x) and obstacle(detector) is None:
-        x = x.contiguous(memory_format=torch.channels_last)
-    return stock(detector, x, *args, **kwargs)
+def preferred(detector: nn.Module, x: Tensor) -> Tensor:
+    return x if obstacle(detector) else x.contiguous(memory_format=torch.channels_last)

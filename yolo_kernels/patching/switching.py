@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from . import head, layout
+from . import detector, head
 from .blocks import fusion_of
 from .wrapping import SWITCH, wrap
 
@@ -17,21 +17,28 @@ def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return list(model.named_modules())
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, recompute: bool | None = None) -> Model:
     """Make a model's Conv, Bottleneck, SPP, SPPF and Detect blocks run on the fused ops, and return it.
 
     It works in place. Blocks are recognised by what they compute, not by their names, and the others are
     left alone. Modules, parameters and state-dict keys stay as they are.
     `explain` tells what runs where.
+
+    With `recompute`, a detector keeps only its convolutions' outputs for the backward pass, even where that
+    costs time. Patching again without the argument leaves that choice as it is.
     """
+    if recompute and not any(detector.is_detector(module) for _, module in modules_of(model)):
+        raise ValueError(
+            f"recompute needs a YOLOv5 or YOLOv3 detector, but {type(model).__name__} holds none"
+        )
     for _, module in modules_of(model):
         for name in ("forward", "forward_fuse"):
             if fusion := fusion_of(getattr(type(module), name, None)):
                 wrap(module, name, fusion.attempt)
         if head.is_head(module):
             head.switch_on(module)
-        if layout.is_detector(module):
-            wrap(module, layout.METHOD, layout.forward_channels_last)
+        if detector.is_detector(module):
+            detector.switch_on(module, recompute)
     return model
 
 
@@ -39,4 +46,5 @@ def unpatch(model: Model) -> Model:
     """Undo `patch`, in place, and return the model."""
     for _, module in modules_of(model):
         vars(module).pop(SWITCH, None)
+        detector.forget(module)
     return model

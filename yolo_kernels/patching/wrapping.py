@@ -36,18 +36,22 @@ def forward_of(module: nn.Module) -> Function | None:
     return forward.__func__ if getattr(forward, "__self__", None) is module else None
 
 
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        registry._global_forward_hooks,
+        registry._global_forward_pre_hooks,
+        registry._global_backward_hooks,
+        registry._global_backward_pre_hooks,
+    )
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything expects to see this module called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or registry._global_forward_hooks
-        or registry._global_forward_pre_hooks
-        or registry._global_backward_hooks
-        or registry._global_backward_pre_hooks
-    )
+    return any(hook_tables(module))
 
 
 def wrap(module: nn.Module, name: str, fused: Function) -> None:

@@ -1,0 +1,90 @@
+"""A whole Conv block (CBS) as one op."""
+
+import functools
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.convolver import Geometry
+from .batch_norm_act import OP, run_block
+from .checks import check_feature_map
+from .dispatch import is_traced
+from .layout import prefers_channels_last
+from .network.job import job_for
+from .network.plan import Builder, Plan
+from .network.running import run
+from .network.units import Unit
+from .normalization import Block
+
+Size = int | tuple[int, ...]
+Settings = tuple[Size, Any, Size, int]
+"""A convolution's stride, padding, dilation and groups."""
+
+
+def conv_bn_act(
+    x: Tensor,
+    conv_weight: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    act: str = "silu",
+    *,
+    stride: Size = 1,
+    padding: Size | str | None = None,
+    dilation: Size = 1,
+    groups: int = 1,
+    negative_slope: float = 0.1,
+    residual: Tensor | None = None,
+    num_batches_tracked: Tensor | None = None,
+    process_group: Any = None,
+) -> Tensor:
+    """A convolution without bias, then `batch_norm_act`. `padding` defaults to half the dilated kernel.
+
+    With neither `training` nor running statistics the block is folded: nothing is normalised, and `bias` is
+    the convolution's.
+    """
+    if padding is None:
+        check_feature_map("conv_weight", conv_weight)
+        steps = (dilation, dilation) if isinstance(dilation, int) else dilation
+        padding = tuple((d * (k - 1) + 1) // 2 for k, d in zip(conv_weight.shape[2:], steps, strict=True))
+    settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
+    unit = Unit(conv_weight, Block(running_mean, running_var, weight, bias, *settings))
+    return run_unit(x, unit, (stride, padding, dilation, groups))
+
+
+def geometry_of(weight: Tensor, settings: Settings) -> Geometry | None:
+    """None for padding by name, and for settings that PyTorch refuses."""
+    *sizes, groups = settings
+    pairs: Any = [tuple(size) if isinstance(size, list | tuple) else (size, size) for size in sizes]
+    for pair, least in zip((*pairs, (groups, groups)), (1, 0, 1, 1), strict=True):
+        if len(pair) != 2 or any(type(number) is not int or number < least for number in pair):
+            return None
+    return Geometry._make((tuple(weight.shape[2:]), *pairs, groups)) if weight.dim() == 4 else None
+
+
+@functools.cache
+def _plan(geometry: Geometry, has_residual: bool) -> Plan:
+    builder = Builder()
+    x, residual = builder.input(), builder.input() if has_residual else None
+    out = builder.convolve(x, geometry)
+    return builder.finish([builder.add(residual, out) if residual else out])
+
+
+def _has_own_convolution(x: Tensor) -> bool:
+    if is_traced(x) or x.dim() != 4 or not prefers_channels_last(x):
+        return False
+    return hasattr(OP.kernels(x), "convolve_and_measure")
+
+
+def run_unit(x: Tensor, unit: Unit, settings: Settings) -> Tensor:
+    if _has_own_convolution(x) and (geometry := geometry_of(unit.weight, settings)):
+        inputs = [x] if unit.block.residual is None else [x, unit.block.residual]
+        job = job_for(_plan(geometry, len(inputs) > 1), [unit], inputs)
+        if job and all(residual.dtype == job.dtype for residual in inputs[1:]):
+            return run(job, inputs)[0]
+    return run_block(F.conv2d(x, unit.weight, None, *settings), unit.block, owns_x=True)

@@ -1,0 +1,81 @@
+"""A plan with all that a run of it needs, checked."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.convolver import Convolver, Operand
+from .. import pool
+from ..batch_norm_act import OP as BATCH_NORM
+from ..dispatch import KERNEL_DTYPES, is_traced
+from ..layout import conform
+from ..normalization import check_block
+from . import maps
+from .library import Library
+from .plan import Add, Convolve, Plan, Pool, Shape, Step, shapes_of
+from .units import Unit
+
+
+def convolver_for(kernels: Any) -> Convolver:
+    return Library(kernels)
+
+
+class Job(NamedTuple):
+    plan: Plan
+    units: Sequence[Unit]
+    shapes: dict[int, Shape]
+    dtype: torch.dtype
+    kernels: Any
+    convolver: Convolver
+
+    def admit(self, x: Tensor) -> Tensor:
+        """An input in the plan's dtype and layout."""
+        return (
+            conform(x, True) if x.dtype == self.dtype else x.to(self.dtype, memory_format=torch.channels_last)
+        )
+
+    def derive(self, step: Step, operands: Sequence[Operand], positions: Tensor | None = None) -> Tensor:
+        """The output of a step that has no weights."""
+        if isinstance(step, Add):
+            return maps.summed(self.kernels, *operands)
+        x = maps.joined(self.kernels, operands)
+        if isinstance(step, Pool):
+            return pool.pooled(x, positions, self.kernels, True, step.sizes, step.chained)
+        return x
+
+
+def _dtype_of(inputs: Sequence[Tensor], units: Sequence[Unit]) -> torch.dtype | None:
+    """The dtype that the convolutions would run in, if they agree and it has kernels."""
+    device = inputs[0].device
+    dtypes = {tensor.dtype for tensor in inputs} | {unit.weight.dtype for unit in units}
+    if not dtypes <= KERNEL_DTYPES:
+        return None
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def job_for(plan: Plan, units: Sequence[Unit], inputs: Sequence[Any]) -> Job | None:
+    """None if the kernels cannot take it, or it is wrong. Block by block, it will run or say why not."""
+    if any(is_traced(x) or x.dim() != 4 or not x.numel() for x in inputs):
+        return None
+    kernels, device = BATCH_NORM.kernels(inputs[0]), inputs[0].device
+    weights = [unit.weight for unit in units]
+    if kernels is None or any(tensor.device != device or is_traced(tensor) for tensor in (*inputs, *weights)):
+        return None
+    if (dtype := _dtype_of(inputs, units)) is None:
+        return None
+    try:
+        shapes = shapes_of(plan, tuple(x.shape for x in inputs), tuple(weight.shape for weight in weights))
+        for step in plan.steps:
+            if isinstance(step, Pool) and pool.OP.kernels(inputs[0]) is None:
+                return None
+            if isinstance(step, Convolve):
+                for unit, output in zip(step.units, step.outputs, strict=True):
+                    if not check_block(units[unit].block, shapes[output], device):
+                        return None
+    except (TypeError, ValueError):
+        return None
+    return Job(plan, units, shapes, dtype, kernels, convolver_for(kernels))

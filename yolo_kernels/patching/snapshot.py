@@ -1,0 +1,35 @@
+"""Tells cheaply whether a tree of modules is still what something was derived from."""
+
+import operator
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from .wrapping import hook_tables
+
+
+class Snapshot:
+    """The identity of every module's class, plain attributes, children and hooks.
+
+    It does not look at parameters and buffers, nor into attributes that are themselves containers. It keeps
+    the modules alive.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = list(root.modules())
+        hooks = {id(table): table for module in self._modules for table in hook_tables(module)}
+        self._hooks = list(hooks.values())
+        self._tables: list[dict[Any, Any]] = [
+            table for module in self._modules for table in (vars(module), module._modules)
+        ]
+        self._seen = self._contents()
+
+    def _contents(self) -> list[object]:
+        hooks = list(filter(None, self._hooks))
+        values = chain.from_iterable(table.values() for table in chain(self._tables, hooks))
+        return [*map(type, self._modules), *hooks, *values]
+
+    def is_current(self) -> bool:
+        now = self._contents()
+        return len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
