@@ -8,12 +8,22 @@ from typing import TYPE_CHECKING
 
 from .import_hook import accelerate
 
-__all__ = ["ComputeLoss", "accelerate", "explain", "models", "non_max_suppression", "ops", "patch", "unpatch"]
+__all__ = [
+    "ComputeLoss",
+    "accelerate",
+    "explain",
+    "freeze",
+    "models",
+    "non_max_suppression",
+    "ops",
+    "patch",
+    "unpatch",
+]
 
 if TYPE_CHECKING:
     from . import models, ops
     from .ops.nms import non_max_suppression
-    from .patching import ComputeLoss, explain, patch, unpatch
+    from .patching import ComputeLoss, explain, freeze, patch, unpatch
 else:
 
     def __getattr__(name: str) -> object:

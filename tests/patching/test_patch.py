@@ -4,7 +4,6 @@ import random
 import subprocess
 import sys
 from collections import Counter
-from unittest import mock
 
 import pytest
 import torch
@@ -178,26 +177,19 @@ def test_a_hook_added_after_patching_fires_and_sees_the_stock_layout(model, name
     yk.patch(model).get_submodule(name).register_forward_hook(lambda _, __, out: seen.append(out.view(2, -1)))
     model(torch.rand(2, 3, 160, 160))
     assert len(seen) == (3 if name == "model.9.m" else 1)
-    assert "hooks" in yk.explain(model)[0].reason
+    assert yk.explain(model)[0].kernel.startswith("fused network, 23 of 25 layers")
 
 
-def test_a_detector_runs_channels_last_unless_a_layer_could_tell(model):
+def test_an_unknown_layer_gets_the_layout_that_the_model_was_given(model):
     class Flatten(nn.Module):
         def forward(self, x):
             return x.view(len(x), -1).view(x.shape)
 
-    def first_layout(x):
-        with mock.patch.object(yk.ops, "conv_bn_act", wraps=yk.ops.conv_bn_act) as op:
-            model(x)
-        return "planar" if op.call_args_list[1].args[0].is_contiguous() else "channels-last"
-
     x = torch.rand(2, 3, 160, 160)
     first = yk.patch(model)(x)
-    assert (first_layout(x), first_layout(x[..., :64, :64].contiguous())) == ("channels-last", "planar")
-    assert yk.explain(model)[0].kernel == "channels-last"
     model.model[2].m.append(Flatten())
     torch.testing.assert_close(model(x), first, rtol=1e-3, atol=1e-3)
-    assert "Flatten may depend on the layout" in yk.explain(model)[0].reason
+    assert {row.name: row.reason for row in yk.explain(model)}["model.2"] == "its Flatten has no fused form"
 
 
 def _remembers_its_output(self, x):
@@ -254,7 +246,9 @@ def test_explain_covers_every_block(model):
     assert {row.reason for row in yk.explain(model)} == {"it is not patched", "its forward has no fused form"}
     explanation = yk.explain(yk.patch(model))
     kernels = Counter(row.kernel.split(":")[0] for row in explanation if row.kernel)
-    assert kernels == {"conv_bn_act": 57, "shortcut in conv_bn_act": 7, "sppf_pool": 1, "channels-last": 1}
+    assert kernels == {"fused network, 24 of 25 layers": 1, "in the fused network": 81}
+    alone = Counter(row.kernel.split(":")[0] for row in yk.explain(model.model) if row.kernel)
+    assert alone == {"conv_bn_act": 57, "shortcut in conv_bn_act": 7, "sppf_pool": 1}
     assert "model.9 " in repr(explanation)
     assert yk.explain(model.double())[1].reason == "torch.float64 has no kernel"
 

@@ -28,17 +28,22 @@ def whole_number(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def class_mask(classes: Classes, count: int, device: torch.device) -> Tensor | None:
-    """One for each class that is wanted, and zero for the others."""
+def chosen_classes(classes: Classes, count: int) -> frozenset[int] | None:
     if classes is None:
         return None
     chosen = classes.tolist() if hasattr(classes, "tolist") else classes
-    mask = [0.0] * count
-    for label in chosen if isinstance(chosen, Iterable) else [chosen]:
+    labels = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+    for label in labels:
         if label not in range(count):
             raise ValueError(f"classes has {label!r}, but the model's classes are 0 to {count - 1}")
-        mask[int(label)] = 1.0
-    return constant(tuple(mask), device)
+    return frozenset(map(int, labels))
+
+
+def class_mask(classes: Classes, count: int, device: torch.device) -> Tensor | None:
+    """One for each class that is wanted, and zero for the others."""
+    if (chosen := chosen_classes(classes, count)) is None:
+        return None
+    return constant(tuple(float(label in chosen) for label in range(count)), device)
 
 
 def check_label_classes(labels: Sequence[Tensor], classes: int) -> None:

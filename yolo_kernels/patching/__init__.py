@@ -2,6 +2,7 @@
 
 from .compute_loss import ComputeLoss
 from .explanation import explain
+from .freezing import freeze
 from .switching import patch, unpatch
 
-__all__ = ["ComputeLoss", "explain", "patch", "unpatch"]
+__all__ = ["ComputeLoss", "explain", "freeze", "patch", "unpatch"]

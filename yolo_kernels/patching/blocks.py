@@ -90,6 +90,14 @@ def conv_arguments_of(block: nn.Module) -> Any:
     return fusion.arguments(block) if fusion is not None and fusion.run is _run_conv else None
 
 
+def is_foldable(block: nn.Module) -> bool:
+    """Whether it is a patched Conv with constant statistics, and a `forward_fuse` to run without them."""
+    arguments, folded = conv_arguments_of(block), fusion_of(getattr(type(block), "forward_fuse", None))
+    if type(arguments) is not tuple or folded is not _FOLDED_CONV:
+        return False
+    return all(tensor is not None for tensor in arguments[0].block[:4])
+
+
 def _bottleneck_arguments(block: Any) -> Any:
     if not block.add:
         return "it has no shortcut to fuse"
@@ -162,6 +170,14 @@ class Fusion(NamedTuple):
         return arguments if type(arguments) is str else self.run(block, x, arguments)
 
 
+_FOLDED_CONV = Fusion(
+    "conv_bn_act, folded",
+    "batch_norm_act",
+    lambda self, x: self.act(self.conv(x)),
+    ({},),
+    lambda block: _conv_arguments(block, folded=True),
+    _run_conv,
+)
 _FUSIONS = (
     Fusion(
         "conv_bn_act",
@@ -171,14 +187,7 @@ _FUSIONS = (
         lambda block: _conv_arguments(block, folded=False),
         _run_conv,
     ),
-    Fusion(
-        "conv_bn_act, folded",
-        "batch_norm_act",
-        lambda self, x: self.act(self.conv(x)),
-        ({},),
-        lambda block: _conv_arguments(block, folded=True),
-        _run_conv,
-    ),
+    _FOLDED_CONV,
     Fusion(
         "shortcut in conv_bn_act",
         "batch_norm_act",

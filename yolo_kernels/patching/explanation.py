@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from ..ops.dispatch import KERNEL_DTYPES, Op
-from . import detector, head, layout
+from . import detector, head
 from .blocks import fusion_of
+from .stages import Stage
 from .switching import modules_of
 from .wrapping import forward_of, is_switched_on
 
@@ -31,19 +32,42 @@ class Explanation(list[Row]):
         return "\n".join(f"{name:{name_width}}  {kind:{type_width}}  {note}" for name, kind, note in cells)
 
 
-def _verdict(module: nn.Module) -> tuple[str | None, str | None]:
+def _detector_verdict(module: nn.Module) -> tuple[str | None, str | None]:
+    stages = detector.traced(module).stages
+    if planned := sum(len(stage.layers) for stage in stages if stage.plan):
+        layers = sum(len(stage.layers) for stage in stages)
+        return _kernel(module, f"fused network, {planned} of {layers} layers", "batch_norm_act")
+    return None, "none of its layers can be fused with another"
+
+
+def _stages_by_module(model: nn.Module) -> dict[nn.Module, Stage]:
+    """The stage of each layer of a patched detector, and of each block inside a planned layer."""
+    detectors = [
+        module for module in model.modules() if is_switched_on(module) and detector.is_detector(module)
+    ]
+    return {
+        block: stage
+        for module in detectors
+        for stage in detector.traced(module).stages
+        for layer in stage.layers
+        for block in (layer.module.modules() if stage.plan else [layer.module])
+    }
+
+
+def _verdict(module: nn.Module, stage: Stage | None) -> tuple[str | None, str | None]:
     is_detector, fusion = detector.is_detector(module), fusion_of(forward_of(module))
     is_head = head.is_head(module)
+    if stage and stage.plan:
+        return _kernel(stage.blocks[0], "in the fused network", "batch_norm_act")
     if not is_detector and not is_head and fusion is None:
-        return None, "its forward has no fused form"
+        return None, stage.obstacle if stage else "its forward has no fused form"
     if not is_switched_on(module):
         return None, "it is not patched"
     if is_head:
         reason = head.obstacle(module)
         return (None, reason) if reason else _kernel(module, "decode", "decode")
     if fusion is None:
-        reason = layout.obstacle(module)
-        return (None, f"not channels-last, since {reason}") if reason else ("channels-last", None)
+        return _detector_verdict(module)
     if isinstance(reason := fusion.arguments(module), str):
         return None, reason
     return _kernel(module, fusion.title, fusion.op)
@@ -64,8 +88,9 @@ def explain(model: nn.Module) -> Explanation:
 
     PyTorch's own layers are left out: they belong to the block that holds them.
     """
+    modules, stages = modules_of(model), _stages_by_module(model)
     return Explanation(
-        Row(name, type(module).__name__, *_verdict(module))
-        for name, module in modules_of(model)
+        Row(name, type(module).__name__, *_verdict(module, stages.get(module)))
+        for name, module in modules
         if not type(module).__module__.startswith("torch.")
     )

@@ -36,7 +36,7 @@ _request = _Request()
 
 
 @judged_once
-def _only_runs_the_layers(forward: Function) -> bool:
+def only_runs_the_layers(forward: Function) -> bool:
     forward = inspect.unwrap(forward)
     if not hasattr(forward, "__code__") or not names_in(forward.__code__) <= _FORWARD_NAMES:
         return False
@@ -54,7 +54,7 @@ def _unobserved_head(model: Any) -> nn.Module | None:
     forward = forward_of(model) if isinstance(model, nn.Module) and is_detector(model) else None
     if forward is None or has_hooks(model) or METHOD in vars(model):
         return None
-    return model.model[-1] if _only_runs_the_layers(forward) else None
+    return model.model[-1] if only_runs_the_layers(forward) else None
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def requested(model: Callable[..., Any], scorer: Scorer) -> Iterator[None]:
         _request.head, _request.scorer = previous
 
 
-def _is_pointwise(conv: Any) -> bool:
+def is_pointwise(conv: Any) -> bool:
     if type(conv) is not nn.Conv2d or "forward" in vars(conv) or has_hooks(conv) or conv.bias is None:
         return False
     return (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
@@ -76,7 +76,7 @@ def _is_pointwise(conv: Any) -> bool:
 
 def score(head: Any, features: Sequence[Tensor]) -> Scored | None:
     """The loss, if it was requested of this head and its convolutions can be fused away."""
-    if _request.head is not head or _request.scorer is None or not all(map(_is_pointwise, head.m)):
+    if _request.head is not head or _request.scorer is None or not all(map(is_pointwise, head.m)):
         return None
     return Scored(
         *_request.scorer(features, [conv.weight for conv in head.m], [conv.bias for conv in head.m])

@@ -15,7 +15,7 @@ IMAGE = -1
 
 class Layer(NamedTuple):
     number: int
-    module: nn.Module
+    module: Any
     reads: int | tuple[int, ...]
     """One earlier layer's number, or `IMAGE`; or several, which it takes as a list."""
 

@@ -21,9 +21,20 @@ class UntraceableError(Exception):
     """Its text says why."""
 
 
-class Map:
+class _Symbol:
     """A symbolic tensor. Anything that a plan cannot do to it raises."""
 
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        raise UntraceableError("it depends on the data")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> "Map":
+        return _concatenation(*args, **(kwargs or {})) if function is torch.cat else NotImplemented
+
+
+class Map(_Symbol):
     __slots__ = ("_builder", "_value")
 
     def __init__(self, builder: Builder, value: Value) -> None:
@@ -35,15 +46,8 @@ class Map:
     def __iadd__(self, other: Any) -> "Map":
         raise UntraceableError("it adds in place")
 
-    def __bool__(self) -> bool:
-        raise UntraceableError("it depends on the data")
 
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> "Map":
-        return _concatenation(*args, **(kwargs or {})) if function is torch.cat else NotImplemented
-
-
-class _Pooled:
+class _Pooled(_Symbol):
     """A max-pool, which a plan has only in a concatenation with what it pools."""
 
     __slots__ = ("_of", "_size")

@@ -1,7 +1,7 @@
 """Runs a plan with constant statistics and no gradients. Each convolution writes finished values."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -66,7 +66,9 @@ def weights_of(job: Job, step: Convolve) -> Weights:
     return Weights(merged([unit.weight for unit in units], job.dtype), norms)
 
 
-def infer(job: Job, inputs: Sequence[Tensor]) -> list[Tensor]:
+def infer(
+    job: Job, inputs: Sequence[Tensor], weights: Callable[[Job, Convolve], Weights] = weights_of
+) -> list[Tensor]:
     plan, residuals, groups = place(job.plan)
     held: dict[int, Tensor] = {}
     concatenations: dict[tuple[Source, ...], Tensor] = {}
@@ -89,7 +91,7 @@ def infer(job: Job, inputs: Sequence[Tensor]) -> list[Tensor]:
             residual = operands.pop().x if step.outputs[0] in residuals else None
             if step.sources[: len(operands)] in concatenations:
                 operands = [Operand(concatenations.pop(step.sources[: len(operands)]))]
-            weight, norms = weights_of(job, step)
+            weight, norms = weights(job, step)
             outs = [destination(map, operands[0].x) for map in step.outputs]
             results = [Result(out, norm, residual) for out, norm in zip(outs, norms, strict=True)]
             job.convolver.convolve(operands, weight, step.geometry, results)
