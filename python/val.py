@@ -17,9 +17,10 @@ from toolkit.options import (
     new_parser,
     positive,
 )
-from toolkit.terminal import console, printable, run_program
+from toolkit.terminal import console, run_program
 
 import yolo_kernels as yk
+from yolo_kernels.text import printable
 
 
 def parse_options(arguments: Sequence[str] | None) -> Namespace:

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import cv2
 import numpy
 
-from yolo_kernels.detection import read_picture
+from yolo_kernels.detection import media, read_picture
 
 from .datafile import DataFile
 from .labels import find_labels, read_labels
 from .terminal import listing, say, track
 
 GREY = 114
+
+media.allow_large_pictures()  # on import, so that the loader's processes do it too
 
 
 class Sample(NamedTuple):

@@ -8,6 +8,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from yolo_kernels.text import printable
+
 Item = TypeVar("Item")
 
 _MOST_LISTED = 10
@@ -16,15 +18,8 @@ _MOST_LISTED = 10
 console = Console(markup=False, emoji=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
 
 
-def printable(text: str) -> str:
-    """Spells out the control characters in a name, which a terminal would obey."""
-    return "".join(
-        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
-    )
-
-
 def say(message: str) -> None:
-    console.print(printable(message), soft_wrap=True)
+    console.print(printable(message, multiline=True), soft_wrap=True)
 
 
 def listing(lines: Sequence[str]) -> str:
@@ -50,6 +45,6 @@ def run_program(main: Callable[[], object]) -> None:
     try:
         main()
     except (OSError, ValueError) as error:
-        sys.exit(printable(f"error: {error}"))
+        sys.exit(printable(f"error: {error}", multiline=True))
     except KeyboardInterrupt:
         sys.exit(130)

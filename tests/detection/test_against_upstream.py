@@ -3,6 +3,8 @@
 import copy
 
 import cv2
+import numpy as np
+import pytest
 import torch
 
 import yolo_kernels as yk
@@ -51,3 +53,10 @@ def test_the_detector_equals_upstreams_steps_around_the_stock_model(upstream, tr
         torch.testing.assert_close(found[:, :4], expected[:, :4], rtol=0, atol=0.6)
         torch.testing.assert_close(found[:, 4:], expected[:, 4:], rtol=0, atol=1e-4)
         assert ("nms" in calls, "decode" in calls) == (True, False)
+
+
+@pytest.mark.parametrize("size", [96, 320, 1280])
+def test_letterboxing_is_within_one_level_of_upstreams(upstream, photos, size):
+    for picture in (read_picture(photos[1]), read_picture(photos[4])[::-1, :, ::-1]):
+        expected = upstream("utils.augmentations").letterbox(np.ascontiguousarray(picture), size)[0]
+        assert np.abs(Letterbox.fit(picture, size, 32).apply(picture).astype(int) - expected).max() <= 1

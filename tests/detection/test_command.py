@@ -1,10 +1,13 @@
 """`yolo-kernels detect`, on a model with random weights that finds something everywhere."""
 
 import json
+import os
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ import yolo_kernels as yk
 from tests.models.support import small_config
 from yolo_kernels.cli import main
 from yolo_kernels.detection import Detector, detect
-from yolo_kernels.detection.media import Video
+from yolo_kernels.detection.video import Video
 
 OUTPUT = Path("runs/detect")
 
@@ -111,6 +114,37 @@ def test_videos():
     assert (annotated.frame_rate, [frame.shape for frame in annotated]) == (12, [(48, 64, 3)] * 5)
 
 
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_phones_video_is_turned_as_opencv_turns_it(degrees):
+    pixels = np.zeros((47, 63, 3), np.uint8)
+    pixels[:16, :32, 0] = 255
+    with av.open("phone.mp4", "w") as file:
+        stream = file.add_stream("mpeg4", Fraction(30000, 1001), width=63, height=47)
+        stream.set_display_rotation(degrees)
+        file.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")), *stream.encode()])
+    expected = cv2.VideoCapture("phone.mp4").read()[1][..., ::-1]
+    (frame,) = Video(Path("phone.mp4"))
+    assert frame.shape == expected.shape == ((63, 47, 3) if degrees % 180 else (47, 63, 3))
+    assert np.abs(frame.astype(int) - expected).mean() < 3
+    assert command("phone.mp4") == 0
+    annotated = Video(OUTPUT / "annotated/phone.mp4")
+    assert (annotated.frame_rate, [each.shape for each in annotated]) == (
+        Fraction(30000, 1001),
+        [frame.shape],
+    )
+
+
+def test_a_picture_with_too_many_pixels_is_refused_from_its_header(capsys):
+    for side in (16384, 16385):
+        Path(f"{side}.pgm").write_bytes(f"P5 {side} 16384 255\n".encode())
+    assert command("*.pgm") == 1
+    at_the_limit, past_it = capsys.readouterr().err.splitlines()
+    assert ("limit of 268435456 pixels" in at_the_limit, "limit of 268435456 pixels" in past_it) == (
+        False,
+        True,
+    )
+
+
 def test_unreadable_files_are_named_and_skipped(capsys):
     pictures("in/cut.jpg", "in/good.jpg")
     video("in/short.avi", 20)
@@ -129,12 +163,12 @@ def test_unreadable_files_are_named_and_skipped(capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
-def test_names_that_are_not_utf_8(capsys):
+def test_names_that_are_not_utf_8():
     pictures("in/\udce9.jpg")
-    Path("in/\udce9.mp4").touch()
-    assert command("in") == 1
-    assert [entry["file"] for entry in entries()] == ["in/\udce9.jpg"]
-    assert "must be valid UTF-8" in capsys.readouterr().err
+    video("clip.avi", 1)
+    Path("clip.avi").rename("in/\udce9:.avi")
+    assert command("in") == 0
+    assert [entry["file"] for entry in entries()] == ["in/\udce9.jpg", "in/\udce9:.avi"]
 
 
 def test_earlier_results_and_sources_are_never_overwritten():
@@ -174,6 +208,15 @@ def test_a_run_that_cannot_start_says_why_and_writes_nothing(capsys, arguments, 
 
 
 def test_the_package_and_its_other_commands_load_no_picture_library():
-    program = "import sys, yolo_kernels.cli.detect; print({'cv2', 'PIL'} & set(sys.modules))"
+    program = "import sys, yolo_kernels.cli.detect; print({'av', 'PIL'} & set(sys.modules))"
     root = Path(yk.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root) == "set()\n"
+
+
+def test_it_needs_no_opencv():
+    pictures("in/a.jpg"), video("in/b.avi", 2)
+    program = "import sys; sys.modules['cv2'] = None; from yolo_kernels.cli import main; sys.exit(main())"
+    arguments = ["detect", "--weights", "model.pt", "--source", "in", "--size", "32"]
+    environment = os.environ | {"PYTHONPATH": str(Path(yk.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True, env=environment)
+    assert len(entries()) == 3

@@ -101,6 +101,7 @@ def test_half_precision(trained, photos):
     ("settings", "message"),
     [
         ({"size": 100}, "multiple of the model's stride, 32"),
+        ({"size": 64000}, "limit of 268,435,456 pixels"),
         ({"conf_thres": 25}, "conf_thres must be from 0 to 1"),
         ({"classes": ["unicorn"]}, "no class 'unicorn'"),
         ({"classes": [80]}, "classes are 0 to 79"),

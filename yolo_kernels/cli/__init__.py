@@ -5,6 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from ..text import printable
+
 _COMMANDS = ("bench", "detect", "doctor", "run")
 
 
@@ -24,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return command.run(arguments)
     except (OSError, ValueError) as error:
-        print(f"yolo-kernels {arguments.subcommand}: {error}", file=sys.stderr)
+        print(f"yolo-kernels {arguments.subcommand}: {printable(error, multiline=True)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

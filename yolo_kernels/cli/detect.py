@@ -2,12 +2,13 @@
 
 import argparse
 import itertools
-import os
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
+
+from ..text import printable
 
 if TYPE_CHECKING:
     from ..detection import Report
@@ -33,10 +34,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit status is 1 if a file was unreadable, and 2 if the run could not go on."
 
 
-def _printable(text: object) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(text))
-
-
 def _summarise(report: "Report", console: Console) -> None:
     if report.pictures:
         table = Table("stage", box=None)
@@ -47,17 +44,16 @@ def _summarise(report: "Report", console: Console) -> None:
     counts = [f"{name} {count}" for name, count in report.found.most_common(_CLASSES_SHOWN)]
     counts += ["..."] * (len(report.found) > _CLASSES_SHOWN)
     console.out(f"Pictures: {report.pictures}")
-    console.out(f"Boxes: {report.found.total()}", *([f"({_printable(', '.join(counts))})"] if counts else []))
+    console.out(f"Boxes: {report.found.total()}", *([f"({printable(', '.join(counts))})"] if counts else []))
     if report.unreadable:
         console.out(f"Unreadable files: {len(report.unreadable)} of {report.files}")
-    console.out(f"Results: {_printable(report.folder)}")
+    console.out(f"Results: {printable(report.folder)}")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # a bad video gets one message, with its name
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    from ..detection import Detector, detect  # the other commands need not load OpenCV
+    from ..detection import Detector, detect, media  # the other commands need not load Pillow and PyAV
 
+    media.allow_large_pictures()
     settings = ("size", "device", "half", "conf_thres", "iou_thres", "classes", "agnostic", "max_det")
     detector = Detector(arguments.weights, **{name: getattr(arguments, name) for name in settings})
     errors, named = Console(stderr=True, highlight=False), 0
@@ -68,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         def show(report: "Report") -> None:
             nonlocal named
             for message in itertools.islice(report.unreadable.values(), named, None):
-                errors.out(f"yolo-kernels detect: {_printable(message)}")
+                errors.out(f"yolo-kernels detect: {printable(message)}")
             named, description = len(report.unreadable), f"{report.pictures} pictures"
             progress.update(task, total=report.files, completed=report.files_done, description=description)
 

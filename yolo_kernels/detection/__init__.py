@@ -1,4 +1,4 @@
-"""From pictures and videos to boxes: what `yolo-kernels detect` runs. It imports Pillow and OpenCV."""
+"""From pictures and videos to boxes: what `yolo-kernels detect` runs. It imports Pillow and PyAV."""
 
 from .detections import Detections
 from .detector import Detector

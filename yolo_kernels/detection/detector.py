@@ -16,7 +16,7 @@ from ..patching import patch
 from ..patching.head import logit_views
 from .detections import Detections
 from .letterbox import Letterbox
-from .media import as_viewed, read_picture
+from .media import MOST_PIXELS, as_viewed, read_picture
 from .timing import Stopwatch
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -100,6 +100,8 @@ class Detector:
             raise ValueError(
                 f"size must be a positive multiple of the model's stride, {self.stride}, not {size}"
             )
+        if size**2 > MOST_PIXELS:
+            raise ValueError(f"a size of {size} makes more than the limit of {MOST_PIXELS:,} pixels")
         if model.yaml.get("ch", 3) != 3:
             raise ValueError(f"the model takes {model.yaml['ch']} channels, but pictures have 3")
         chosen = [classes] if isinstance(classes, int | str) else classes

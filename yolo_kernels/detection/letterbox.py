@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-import cv2
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-_GREY = (114, 114, 114)
+_GREY = 114
 
 
 class Letterbox(NamedTuple):
@@ -25,10 +26,13 @@ class Letterbox(NamedTuple):
         return cls((width, height), (across, down), (-across % stride, -down % stride))
 
     def apply(self, picture: np.ndarray) -> np.ndarray:
-        left, top = (margins // 2 for margins in self.padding)
-        right, bottom = self.padding[0] - left, self.padding[1] - top
-        resized = cv2.resize(picture, self.resized, interpolation=cv2.INTER_LINEAR)
-        return cv2.copyMakeBorder(resized, top, bottom, left, right, cv2.BORDER_CONSTANT, value=_GREY)
+        (width, height), (left, top) = self.resized, (margins // 2 for margins in self.padding)
+        if self.resized != self.original:
+            planes = torch.from_numpy(np.require(picture, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+            picture = F.interpolate(planes, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
+        canvas = np.full((height + self.padding[1], width + self.padding[0], 3), _GREY, np.uint8)
+        canvas[top : top + height, left : left + width] = picture
+        return canvas
 
     def restore(self, corners: Tensor) -> Tensor:
         """(boxes, 4) corners in the model's input become corners in the picture, clipped to it."""

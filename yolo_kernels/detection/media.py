@@ -1,24 +1,28 @@
-"""Finds and reads pictures and videos. Pixels are (height, width, 3) RGB bytes, as a viewer shows them."""
+"""Finds pictures and videos, and reads pictures. Pixels are (height, width, 3) RGB bytes, as a viewer shows them."""
 
 import glob
 import os
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
 
-import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
 PICTURE_SUFFIXES = frozenset(".avif .bmp .jfif .jp2 .jpeg .jpg .mpo .pgm .png .ppm .tif .tiff .webp".split())
 VIDEO_SUFFIXES = frozenset(".asf .avi .gif .m4v .mkv .mov .mp4 .mpeg .mpg .ts .webm .wmv".split())
 
-_DEFAULT_FRAME_RATE = 30.0
-_LEAST_SHARE_OF_FRAMES = 0.9  # some containers only estimate their length
+MOST_PIXELS = 16384**2  # above the 200 million of a phone's largest photos
 
 
 class UnreadableError(ValueError):
     def __init__(self, path: str | os.PathLike[str], cause: object) -> None:
         super().__init__(f"cannot read {os.fspath(path)!r}: {cause}")
+
+
+def allow_large_pictures() -> None:
+    """For programs: moves Pillow's limit, which holds for the whole process, to `MOST_PIXELS`."""
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # it warns above this, and refuses twice as many
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 def is_video(path: Path) -> bool:
@@ -60,36 +64,3 @@ def read_picture(path: str | os.PathLike[str]) -> np.ndarray:
         raise UnreadableError(path, "it is not a picture in a known format") from error
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise UnreadableError(path, getattr(error, "strerror", None) or error) from error
-
-
-def name_for_opencv(path: Path) -> str:
-    """Absolute, or FFmpeg takes what precedes a colon for a protocol, and UTF-8, or OpenCV crashes."""
-    return str(path.absolute()).encode().decode()
-
-
-class Video:
-    """Iterates once over a file's frames."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            name = name_for_opencv(path)
-        except UnicodeEncodeError as error:
-            raise UnreadableError(path, "a video's path must be valid UTF-8") from error
-        self._capture = cv2.VideoCapture(name)
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.frame_rate = rate if rate > 0 else _DEFAULT_FRAME_RATE
-        self.length = max(1, int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)))
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        count = 0
-        try:
-            while (frame := self._capture.read()[1]) is not None:
-                count += 1
-                yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-        finally:
-            self._capture.release()
-        if count == 0:
-            raise UnreadableError(self.path, "it has no frame of video that can be decoded")
-        if count < _LEAST_SHARE_OF_FRAMES * self.length - 1:
-            raise UnreadableError(self.path, f"it ends after {count} of its {self.length} frames")

@@ -4,13 +4,13 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from .detections import Detections
-from .media import name_for_opencv
+from .video import VideoWriter
 
 _JPEG_QUALITY = 90
 
@@ -58,7 +58,7 @@ class Results:
     def __init__(self, wanted: Path, files: Sequence[Path], pictures: bool, scores: bool) -> None:
         self.folder = _claim(wanted)
         self._names, self._pictures, self._scores = _names(files), pictures, scores
-        self._video: cv2.VideoWriter | None = None
+        self._video: VideoWriter | None = None
         self._separator = ""
 
     def __enter__(self) -> "Results":
@@ -67,9 +67,9 @@ class Results:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._finish_video()
         with self._json:
             self._json.write("\n]\n")
+        self._finish_video()
 
     def add_picture(self, file: Path, found: Detections) -> None:
         name = self._names[file]
@@ -78,7 +78,7 @@ class Results:
             with open(self._place(f"annotated/{name}.jpg"), "xb") as target:
                 found.annotated().save(target, "JPEG", quality=_JPEG_QUALITY)
 
-    def add_frame(self, file: Path, frame: int, frame_rate: float, found: Detections) -> None:
+    def add_frame(self, file: Path, frame: int, frame_rate: Fraction, found: Detections) -> None:
         name = self._names[file]
         self._describe(file, frame, f"labels/{name.as_posix()}{file.suffix}/{frame:06d}.txt", found)
         if not self._pictures:
@@ -86,16 +86,13 @@ class Results:
         image = found.annotated()
         if frame == 0 or self._video is None:
             self._finish_video()
-            path = self._place(f"annotated/{name}.mp4")
-            codec = cv2.VideoWriter.fourcc(*"mp4v")
-            self._video = cv2.VideoWriter(name_for_opencv(path), codec, frame_rate, image.size)
-            if not self._video.isOpened():
-                raise OSError(f"cannot write the video {str(path)!r}")
-        self._video.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
+            self._video = VideoWriter(self._place(f"annotated/{name}.mp4"), frame_rate, image.size)
+        self._video.write(np.asarray(image))
 
     def _finish_video(self) -> None:
-        if self._video is not None:
-            self._video.release()
+        video, self._video = self._video, None
+        if video is not None:
+            video.close()
 
     def _place(self, name: str) -> Path:
         path = self.folder / name

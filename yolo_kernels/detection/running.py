@@ -9,9 +9,10 @@ from pathlib import Path
 
 from .detections import Detections
 from .detector import Detector
-from .media import UnreadableError, Video, find_files, is_video, read_picture
+from .media import UnreadableError, find_files, is_video, read_picture
 from .results import Results
 from .timing import Stopwatch
+from .video import Video
 
 
 @dataclass
