@@ -1,7 +1,8 @@
 """Builds the native core with ninja. It includes no torch header, so building needs no torch.
 
-The CUDA kernels are built when nvcc is found: under CUDA_HOME, on PATH, or in /usr/local/cuda.
-TORCH_CUDA_ARCH_LIST picks their architectures, and YOLO_KERNELS_CUDA=0 leaves them out.
+The CUDA kernels are built when nvcc is found: under CUDA_HOME, among this environment's NVIDIA wheels, on
+PATH, or in /usr/local/cuda. TORCH_CUDA_ARCH_LIST picks their architectures, and YOLO_KERNELS_CUDA=0 leaves
+them out.
 """
 
 import os
@@ -12,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,9 +22,11 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("csrc")
+Commands = dict[str, tuple[Path, list[str]]]  # each object's source and command, in link order
+
+SOURCES = Path(__file__).resolve().with_name("csrc")
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
-COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES.resolve()}"]
+COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES}"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
 OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
 
@@ -43,7 +47,8 @@ def find_nvcc() -> str | None:
     if os.environ.get("YOLO_KERNELS_CUDA") == "0":
         return None
     home = os.environ.get("CUDA_HOME")
-    places = [home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
+    from_wheels = sorted(Path(sysconfig.get_path("platlib")).glob("nvidia/cu*/bin/nvcc"), reverse=True)
+    places = [home and f"{home}/bin/nvcc", *map(str, from_wheels), "nvcc", "/usr/local/cuda/bin/nvcc"]
     return next(filter(None, (shutil.which(place) for place in places if place)), None)
 
 
@@ -72,10 +77,9 @@ def cuda_runtime_flags(nvcc: str) -> list[str]:
     return [f"-L{top}/lib64", f"-L{top}/lib", "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
 
 
-def compile_commands(nvcc: str | None) -> dict[str, tuple[Path, list[str]]]:
-    """Each object's source and command, in link order."""
+def compile_commands(nvcc: str | None, instruction_sets: Collection[str] = INSTRUCTION_SETS) -> Commands:
     host = [*COMPILER, *COMMON_FLAGS, *HOST_FLAGS, "-Wno-psabi"]
-    back_ends = [f"-DYK_WITH_{name.upper()}" for name in [*INSTRUCTION_SETS, *(["cuda"] if nvcc else [])]]
+    back_ends = [f"-DYK_WITH_{name.upper()}" for name in [*instruction_sets, *(["cuda"] if nvcc else [])]]
     headers = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     commands = {"bindings.o": (SOURCES / "bindings.cpp", [*host, *headers, *back_ends])}
     if nvcc:
@@ -83,43 +87,44 @@ def compile_commands(nvcc: str | None) -> dict[str, tuple[Path, list[str]]]:
         device += architecture_flags(nvcc)
         for source in sorted(SOURCES.glob("cuda/*.cu")):
             commands[f"cuda/{source.stem}.o"] = source, device
-    for name, flags in INSTRUCTION_SETS.items():
+    for name in instruction_sets:
         for source in sorted(SOURCES.glob("cpu/*.cpp")):
             contract = f"-ffp-contract={'fast' if source.stem.startswith(CONTRACTED_SOURCES) else 'off'}"
             commands[f"{name}/{source.stem}.o"] = (
                 source,
-                [*host, *OPENMP, *flags, contract, f"-DYK_ISA={name}"],
+                [*host, *OPENMP, *INSTRUCTION_SETS[name], contract, f"-DYK_ISA={name}"],
             )
     return commands
 
 
+def run_ninja(folder: Path, commands: Commands, output: Path, libraries: list[str]) -> None:
+    if sys.platform == "darwin":
+        libraries = [*libraries, "-undefined", "dynamic_lookup"]
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "build.ninja", "w") as file:
+        writer: Any = ninja.Writer(cast(Any, file))  # its stubs are narrower than its code
+        writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+        writer.rule("link", f"{shlex.join(COMPILER)} -shared $in -o $out $libraries")
+        for name, (source, command) in commands.items():
+            writer.build(name, "compile", str(source), variables={"tool": ninja.escape(shlex.join(command))})
+        linked = ninja.escape(shlex.join(libraries))
+        writer.build(str(output), "link", list(commands), variables={"libraries": linked})
+    jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
+    subprocess.run([sys.executable, "-m", "ninja", "-C", folder, *jobs], check=True)
+
+
 class BuildWithNinja(build_ext):
     def build_extension(self, extension: Extension) -> None:
-        nvcc = find_nvcc()
-        folder, output = Path(self.build_temp), Path(self.get_ext_fullpath(extension.name)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        commands = compile_commands(nvcc)
+        nvcc, output = find_nvcc(), Path(self.get_ext_fullpath(extension.name)).resolve()
         libraries = [*OPENMP, *(cuda_runtime_flags(nvcc) if nvcc else [])]
-        if sys.platform == "darwin":
-            libraries += ["-undefined", "dynamic_lookup"]
-
-        with open(folder / "build.ninja", "w") as file:
-            writer: Any = ninja.Writer(cast(Any, file))  # its stubs are narrower than its code
-            writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
-            writer.rule("link", f"{shlex.join(COMPILER)} -shared $in -o $out $libraries")
-            for name, (source, command) in commands.items():
-                tool = ninja.escape(shlex.join(command))
-                writer.build(name, "compile", str(source.resolve()), variables={"tool": tool})
-            linked = ninja.escape(shlex.join(libraries))
-            writer.build(str(output), "link", list(commands), variables={"libraries": linked})
-        jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
-        subprocess.run([sys.executable, "-m", "ninja", "-C", folder, *jobs], check=True)
+        run_ninja(Path(self.build_temp), compile_commands(nvcc), output, libraries)
 
 
-# Without a GCC-compatible compiler the package still installs, runs its references, and says so.
-can_build = sys.platform != "win32" and shutil.which(COMPILER[0])
-sources = sorted(str(path) for path in SOURCES.rglob("*.*"))
-setup(
-    ext_modules=[Extension("yolo_kernels._C", sources)] if can_build else [],
-    cmdclass={"build_ext": BuildWithNinja},
-)
+if __name__ == "__main__":  # the tests import this file, for their own builds
+    # Without a GCC-compatible compiler the package still installs, runs its references, and says so.
+    can_build = sys.platform != "win32" and shutil.which(COMPILER[0])
+    sources = sorted(str(path.relative_to(SOURCES.parent)) for path in SOURCES.rglob("*.*"))
+    setup(
+        ext_modules=[Extension("yolo_kernels._C", sources)] if can_build else [],
+        cmdclass={"build_ext": BuildWithNinja},
+    )

@@ -1,9 +1,11 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import builds
 from tests.support.backends import DETECTION_BACKENDS, HAS_GPU, LAYER_BACKENDS, running_on
 from tests.support.fake_graphs import fake_graphs, graphs  # noqa: F401  (fixtures)
 from yolo_kernels.bench import upstream as upstream_package
@@ -11,6 +13,12 @@ from yolo_kernels.bench import upstream as upstream_package
 os.environ["YOLO_KERNELS_STRICT"] = "1"
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+
+
+def pytest_sessionstart():
+    if builds.SANITIZER in os.environ and (name := os.environ.get("YOLO_KERNELS_ISA")):
+        sys.modules["yolo_kernels._C"] = builds.cpu_core(name)
+        print(f"sanitized core: {name}")
 
 
 def pytest_runtest_setup(item):

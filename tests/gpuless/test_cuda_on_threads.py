@@ -1,9 +1,4 @@
-"""The CUDA kernels on host threads: under the sanitizers, and counted."""
-
-import os
-import re
-import subprocess
-import sys
+"""The CUDA kernels on host threads: their launches, and their reports of bad targets."""
 
 import pytest
 import torch
@@ -13,46 +8,6 @@ from tests.support.backends import running_on
 from tests.support.tensors import random_targets
 from yolo_kernels import ComputeLoss, models, ops
 from yolo_kernels.ops import target_checks
-
-SANITIZED_TESTS = (
-    "test_equals_the_reference or first_bad_row or crowded_cell or no_targets or broadcasting "
-    "or (test_dtypes_and_strides and channels_last) or (best_30000 and equal) or with_masks "
-    "or (thousands_of_candidates and False)"
-)
-
-
-@pytest.mark.parametrize(
-    ("sanitizer", "runtime"), [("address,undefined", "libasan.so"), ("thread", "libtsan.so")]
-)
-def test_op_tests_pass_under_a_sanitizer(sanitizer, runtime):
-    emulation.build(sanitizer)
-    # The runtime intercepts C++ exceptions only if the C++ library is loaded with it.
-    preload = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in (runtime, "libstdc++.so")
-    ]
-    environment = os.environ | {
-        emulation.SANITIZER: sanitizer,
-        "LD_PRELOAD": " ".join(preload),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "TSAN_OPTIONS": "halt_on_error=1",
-        "OMP_NUM_THREADS": "1",
-    }
-    # TSan needs a fixed address space, which `setarch -R` gives.
-    command = [
-        "setarch",
-        "-R",
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qs",
-        "tests/ops",
-        "-k",
-        f"emulated and ({SANITIZED_TESTS})",
-    ]
-    result = subprocess.run(command, cwd=emulation.ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"\d\d passed", result.stdout)
 
 
 def test_the_loss_takes_seven_launches_and_no_other_operator():
