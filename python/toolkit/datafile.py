@@ -1,10 +1,15 @@
 """Upstream's data YAML: the names of the classes, and where each split's pictures are."""
 
 import glob
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+
+from yolo_kernels.models.config import blame, spelled_by
+from yolo_kernels.models.limits import MAX_CLASSES, check_total, whole_number
 
 from .settings import read_settings
 
@@ -14,6 +19,7 @@ _PICTURE_SUFFIXES = {
     if Image.MIME.get(kind, "").startswith("image/")
 }
 _YAML_NULLS = ("", "~", "null")
+_LONGEST_LINE = 2**20
 
 
 class DataFile:
@@ -23,7 +29,8 @@ class DataFile:
         self.path = Path(path)
         settings = read_settings(self.path)
         self._settings = {key: value for key, value in settings.items() if value not in _YAML_NULLS}
-        self.listed_names = self._read_names()
+        with blame(self.path):
+            self.listed_names = self._read_names()
         self.names = ["item"] if single_class else self.listed_names
 
     def pictures(self, split: str) -> list[Path]:
@@ -49,29 +56,32 @@ class DataFile:
         bases = self.path.absolute().parent, Path.cwd()
         places = dict.fromkeys(base / _as_path(root) / option for base in bases for option in entries)
         for place in places:
-            if place.exists():
+            if os.path.exists(place):
                 return place
         raise ValueError(f"{self.path}: `{split}` is not at {' or '.join(map(str, places))}")
 
     def _read_names(self) -> list[str]:
         names, declared = self._settings.get("names"), self._settings.get("nc")
-        if declared is not None and not str(declared).isdecimal():
-            raise ValueError(f"{self.path}: `nc` must be a whole number, not {declared!r}")
+        if declared is not None:
+            declared = whole_number(
+                spelled_by(declared) if isinstance(declared, str) else declared, "`nc`", 1, MAX_CLASSES
+            )
         if names is None:
-            names = [str(index) for index in range(int(declared or 0))]
+            names = [str(index) for index in range(declared or 0)]
         if isinstance(names, dict):
             if missing := [index for index in range(len(names)) if str(index) not in names]:
-                raise ValueError(f"{self.path}: `names` must count from 0, but has no class {missing[0]}")
+                raise ValueError(f"`names` must count from 0, but has no class {missing[0]}")
             names = [names[str(index)] for index in range(len(names))]
         if not (names and isinstance(names, list) and all(name and isinstance(name, str) for name in names)):
-            raise ValueError(f"{self.path}: `names` must list the classes, as in `names: [cat, dog]`")
-        if declared is not None and int(declared) != len(names):
-            raise ValueError(f"{self.path}: `nc` is {declared}, but `names` has {len(names)} classes")
+            raise ValueError("`names` must list the classes, as in `names: [cat, dog]`")
+        if declared not in (None, len(names)):
+            raise ValueError(f"`nc` is {declared}, but `names` has {len(names)} classes")
+        check_total(len(names), "classes", MAX_CLASSES)
         return [name.strip() for name in names]
 
 
 def _as_path(text: str) -> Path:
-    return Path(text.strip().replace("\\", "/")).expanduser()
+    return Path(os.path.expanduser(text.strip().replace("\\", "/")))
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -87,18 +97,22 @@ def _listed_in(file: Path) -> list[Path]:
     pictures = []
     for number, line in numbered_lines(file):
         places = by_name.get(line), file.parent / _as_path(line), Path.cwd() / _as_path(line)
-        picture = next((place for place in places if place and place.is_file()), None)
+        picture = next((place for place in places if place and os.path.isfile(place)), None)
         if picture is None:
-            raise ValueError(f"{file}, line {number}: there is no picture {line!r}")
+            raise ValueError(f"{file}, line {number}: there is no picture {line[:200]!r}")
         pictures.append(picture)
     return pictures
 
 
-def numbered_lines(path: Path) -> list[tuple[int, str]]:
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines of a text file that are not blank, each with its number."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {number}: the file is not UTF-8 text; save it as UTF-8") from None
-    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
+            if "\ufffd" in line or "\0" in line:
+                raise ValueError(f"{path}, line {number}: the file is not UTF-8 text; save it as UTF-8")
+            if len(line) > _LONGEST_LINE:
+                raise ValueError(
+                    f"{path}, line {number}: it is longer than the limit of {_LONGEST_LINE:,} characters"
+                )
+            if not line.isspace():
+                yield number, line.strip()

@@ -9,6 +9,9 @@ from typing import Any
 import numpy
 from lxml import etree
 
+from yolo_kernels.models.config import blame
+from yolo_kernels.models.limits import check_total
+
 from .datafile import numbered_lines
 
 _LABEL_FOLDERS = {"images": "labels", "JPEGImages": "Annotations"}
@@ -16,6 +19,8 @@ _VOC_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 # As fractions of the picture: what rounding explains, and what a careless drag of the mouse does.
 _ROUNDING = 1e-4
 _OVERSHOOT = 0.05
+_MOST_BYTES = 16 * 2**20
+_MOST_BOXES = 100_000
 
 
 def find_labels(picture: Path) -> Path | None:
@@ -36,6 +41,8 @@ def read_labels(path: Path, names: Sequence[str], size: tuple[int, int]) -> tupl
     Raises:
         ValueError: A label is beyond repair. The message has the file, the line and the cause.
     """
+    with blame(path):
+        check_total(path.stat().st_size, "bytes", _MOST_BYTES)
     boxes = _Boxes(path)
     if path.suffix.lower() == ".xml":
         _read_voc(boxes, names, size)
@@ -48,7 +55,7 @@ class _Boxes:
     """Collects the boxes of one file, and knows which line is being read."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.line = path, 1
+        self.path, self.line, self.count = path, 1, 0
         self.rows: dict[tuple[float, ...], int] = {}
         self.repairs: list[str] = []
 
@@ -64,6 +71,8 @@ class _Boxes:
         self.repairs.append(f"{self.path}, line {self.line}: {repair}")
 
     def add(self, category: int, corners: Sequence[float]) -> None:
+        self.count += 1
+        check_total(self.count, "boxes", _MOST_BOXES)
         if corners[2] < corners[0] or corners[3] < corners[1]:
             raise ValueError("the box has a negative width or height")
         left, top, right, bottom = clipped = [min(max(corner, 0.0), 1.0) for corner in corners]

@@ -5,19 +5,17 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import yaml
+from yolo_kernels.models.config import blame
+from yolo_kernels.models.yaml_files import read_yaml
 
 _PROBABILITIES = ("flipud", "fliplr", "mosaic", "mixup", "copy_paste", "label_smoothing")
 _BELOW_ONE = ("scale", "momentum", "warmup_momentum")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """A YAML mapping whose scalars all stay text, so that a class called `no` or `007` keeps its name."""
-    try:
-        with path.open("rb") as file:
-            settings = yaml.load(file, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path}: not valid YAML in UTF-8: {error}") from None
+    """A YAML mapping whose scalars all stay text."""
+    with blame(path):
+        settings = read_yaml(path)
     if not isinstance(settings, dict):
         raise ValueError(f"{path}: expected lines of the form `key: value`")
     return settings

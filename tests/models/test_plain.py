@@ -79,6 +79,8 @@ def test_version_1_is_what_is_written(path):
     ("change", "message"),
     [
         ({"version": 2}, "version 2, and this release reads up to version 1; upgrade yolo-kernels"),
+        ({"names": []}, "needs 1 class names"),
+        ({"batch_norms": {"model.0.bn": {"eps": "1", "momentum": 0.5}}}, "model.0.bn has an eps"),
         ({"weights": {}}, "(?s)malformed.*Missing key"),
         ({"folded": ["model.9"]}, "malformed: 'model.9'"),
     ],

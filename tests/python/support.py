@@ -14,6 +14,15 @@ PROGRAMS = Path(__file__).parents[2] / "python"
 # Class, left, top, right and bottom. Class 0 is red and class 1 is green.
 BOXES = numpy.array([[0, 0.125, 0.25, 0.375, 0.75], [1, 0.5, 0.125, 0.875, 0.5]])
 LINES = "0 0.25 0.5 0.25 0.5\n1 0.6875 0.3125 0.375 0.375\n"
+NAMES = ["chat", "chèvre"]
+XML = """<annotation>
+  <size><width>64</width><height>48</height></size>
+  <object><name>chat</name>
+    <bndbox><xmin>8</xmin><ymin>12</ymin><xmax>24</xmax><ymax>36</ymax></bndbox></object>
+  <object><name>chèvre</name><difficult>0</difficult>
+    <bndbox><xmin>32</xmin><ymin>6</ymin><xmax>56</xmax><ymax>24</ymax></bndbox></object>
+</annotation>
+"""
 
 
 def picture(width=64, height=48, seed=0):

@@ -19,7 +19,12 @@ def parse(data_file):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    "names", ["nc: 3\r\nnames: [no, 007, chèvre]", "names:\n  1: '007'\n  0: no\n  2: chèvre  # a goat\nnc:"]
+    "names",
+    [
+        "nc:\t'3.0'\nnames:\n\t- no\n\t- 007\n\t- chèvre",
+        "nc: 3\r\nnames: [no, 007, chèvre]",
+        "names:\n  1: '007'\n  0: no\n  2: chèvre  # a goat\nnc:",
+    ],
 )
 def test_names_stay_as_they_are_written(names, encoding, parse):
     assert parse(names, encoding).names == ["no", "007", "chèvre"]
@@ -56,6 +61,8 @@ def test_ways_to_name_the_pictures(text, parse, data_file, monkeypatch):
         ("names: cat, dog", "`names` must list the classes"),
         ("names: {1: a, 2: b}", "has no class 0"),
         ("nc: two", "`nc` must be a whole number"),
+        ("nc: 1000000000000", "`nc` must be a whole number from 1 to 32,768"),
+        ("nc: 2\ntrain: ~nobody-at-all", "`train` is not at"),
         ("nc: 3\nnames: [a, b]", "`nc` is 3, but `names` has 2"),
         ("nc: 2\ntrain:", "there is no `train:` entry"),
         ("nc: 2\ntrain: {a: b}", "`train` a path or a list of paths"),

@@ -2,17 +2,7 @@ import numpy
 import pytest
 from toolkit.labels import find_labels, read_labels
 
-from .support import BOXES, LINES
-
-NAMES = ["chat", "chèvre"]
-XML = """<annotation>
-  <size><width>64</width><height>48</height></size>
-  <object><name>chat</name>
-    <bndbox><xmin>8</xmin><ymin>12</ymin><xmax>24</xmax><ymax>36</ymax></bndbox></object>
-  <object><name>chèvre</name><difficult>0</difficult>
-    <bndbox><xmin>32</xmin><ymin>6</ymin><xmax>56</xmax><ymax>24</ymax></bndbox></object>
-</annotation>
-"""
+from .support import BOXES, LINES, NAMES, XML
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Finds pictures and videos, and reads pictures. Pixels are (height, width, 3) RGB bytes, as a viewer shows them."""
+"""Finds pictures and videos, and reads pictures as a viewer shows them: (height, width, 3) RGB bytes."""
 
 import glob
 import os

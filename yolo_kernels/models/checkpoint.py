@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import nn
 
 from . import pickled, plain
 from .config import blame
+from .limits import is_finite_number
 from .model import DetectionModel
 from .unpickling import read_archive
 
@@ -27,9 +29,26 @@ def load(path: str | os.PathLike[str]) -> DetectionModel:
             cannot be reproduced.
     """
     with _reading(path) as contents:
-        if plain.is_plain(contents):
-            return plain.unpack(contents).eval()
-        return pickled.rebuild(pickled.find_model(contents)).eval()
+        model = (
+            plain.unpack(contents)
+            if plain.is_plain(contents)
+            else pickled.rebuild(pickled.find_model(contents))
+        )
+        _check_settings(model)
+        return model.eval()
+
+
+def _check_settings(model: DetectionModel) -> None:
+    """What the file supplies as it is, and nothing would look at before the first picture."""
+    if [type(name) for name in model.names] != [str] * model.nc:
+        raise ValueError(f"the model needs {model.nc} class names, not {reprlib.repr(model.names)}")
+    if not (model.stride.isfinite() & (model.stride > 0)).all():
+        raise ValueError(f"the strides must be positive, not {model.stride.tolist()}")
+    for name, norm in model.named_modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            settings = norm.eps, 0 if norm.momentum is None else norm.momentum
+            if not all(is_finite_number(value) and 0 <= value < 2**31 for value in settings):
+                raise ValueError(f"{name} has an eps and a momentum of {reprlib.repr(settings)}")
 
 
 def load_training_state(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -75,5 +94,5 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[Any]:
         contents = read_archive(Path(path))
         try:
             yield contents
-        except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise ValueError(f"the saved model is malformed: {error}") from error

@@ -1,11 +1,9 @@
-"""Reads a model configuration in upstream's YAML format, and checks all of it but the rows."""
+"""Gives a configuration in upstream's YAML format its types, and checks all of it but the rows."""
 
 import ast
-import codecs
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from .activations import parse_activation
@@ -14,7 +12,6 @@ from .limits import (
     MAX_CLASSES,
     MAX_NESTING,
     MAX_VALUES,
-    MAX_YAML_BYTES,
     check_total,
     is_finite_number,
     whole_number,
@@ -37,24 +34,6 @@ def blame(place: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error.__cause__
-
-
-def read_yaml(path: Path) -> Any:
-    """Parse a YAML file into lists, dicts and strings. `clean` gives the strings their types."""
-    import yaml
-
-    with path.open("rb") as file:
-        content = file.read(MAX_YAML_BYTES + 1)
-    if content.startswith(b"PK\x03\x04"):
-        raise ValueError("this is an archive, not a YAML file; `load` reads checkpoints")
-    check_total(len(content), "bytes of YAML", MAX_YAML_BYTES)
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return yaml.load(content.decode(encoding, errors="replace").expandtabs(2), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"not valid YAML: {error}") from None
-    except RecursionError:
-        raise ValueError(f"the model has more than the limit of {MAX_NESTING} levels of nesting") from None
 
 
 def clean(source: Any, nc: int | None = None, in_channels: int | None = None) -> Config:
@@ -87,11 +66,11 @@ def clean(source: Any, nc: int | None = None, in_channels: int | None = None) ->
 
 
 def _typed(value: Any, depth: int, counter: Iterator[int]) -> Any:
-    """Copy `value`, replacing each string that spells a number, a truth value, None or a list."""
+    """Copy `value`, with what each string spells in its place."""
     check_total(depth, "levels of nesting", MAX_NESTING)
     check_total(next(counter), "values", MAX_VALUES)
     if isinstance(value, str):
-        value = _spelled_by(value.strip())
+        value = spelled_by(value)
     if isinstance(value, Mapping):
         return {key: _typed(item, depth + 1, counter) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -99,7 +78,9 @@ def _typed(value: Any, depth: int, counter: Iterator[int]) -> Any:
     return value
 
 
-def _spelled_by(text: str) -> Any:
+def spelled_by(text: str) -> Any:
+    """The number, truth value, None or list that `text` spells, or else the text."""
+    text = text.strip()
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     for number in (int, float):

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import math
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from .limits import (
     MAX_ANCHORS,
     MAX_BLOCKS,
     MAX_CHANNELS,
+    MAX_LIST,
     MAX_PARAMETERS,
     check_total,
     is_finite_number,
@@ -231,6 +232,8 @@ def _resolved(argument: Any) -> Any:
         if not argument.endswith(")"):
             raise ValueError(f"the argument {argument!r} is not a number, a list, True, False or None")
         return parse_activation(argument)
+    if isinstance(argument, Sized):
+        check_total(len(argument), "items in an argument", MAX_LIST)
     return tuple(argument) if isinstance(argument, list) else argument
 
 

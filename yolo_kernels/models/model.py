@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .architectures import ARCHITECTURES, NAMES
 from .augmentation import predict_augmented
 from .blocks import Conv
-from .config import blame, clean, read_yaml
+from .config import blame, clean
 from .folding import fold
 from .head import Detect
 from .hyperparameters import DEFAULT_HYPERPARAMETERS
@@ -94,5 +94,7 @@ def build(
     path = Path(source)
     if not path.is_file():
         raise FileNotFoundError(f"{str(path)!r} is neither a file nor one of {', '.join(NAMES)}")
-    with blame(path):
-        return DetectionModel(read_yaml(path), nc, in_channels)
+    from .yaml_files import read_yaml  # PyYAML is slow to import
+
+    with blame(path):  # only a model's comments can be in another encoding
+        return DetectionModel(read_yaml(path, errors="replace"), nc, in_channels)

@@ -1,5 +1,6 @@
 """Rebuilds a model from whole pickled modules, as upstream saves them, with none of upstream's code."""
 
+from collections.abc import Collection
 from typing import Any
 
 from .activations import ACTIVATIONS, DEFAULT_ACTIVATION, parse_activation, spell_activation
@@ -34,13 +35,20 @@ def rebuild(saved: Any) -> DetectionModel:
     if isinstance(names, list | tuple):
         names = dict(enumerate(names))
     if isinstance(names, dict):
-        model.names = [str(names.get(index, index)) for index in range(model.nc)]
+        model.names = [_name(names.get(index, index)) for index in range(model.nc)]
 
     for key, value in (getattr(saved, "hyp", None) or {}).items():
         model.hyp[key] = plain_number(value)
         if isinstance(model.hyp[key], Inert):
             raise ValueError(f"hyp[{key!r}] is a {class_path(value)}, not a number")
     return model
+
+
+def _name(value: Any) -> str:
+    """Upstream's YAML reader turns some names into numbers or truth values."""
+    if isinstance(value, Collection) and not isinstance(value, str):
+        raise ValueError(f"a class name is a {class_path(value)}")
+    return str(value)
 
 
 def _config(saved: Any) -> Config:

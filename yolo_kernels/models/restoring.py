@@ -1,6 +1,7 @@
 """Copies a saved module into a built one, after checking that the two compute the same thing."""
 
 import re
+import reprlib
 from typing import Any
 
 import torch
@@ -106,4 +107,6 @@ def _check_names(expected: dict[str, Any], saved: dict[str, Any], things: str, p
 def _check_equal(expected: Any, saved: Any, subject: str) -> None:
     expected, saved = (list(value) if isinstance(value, tuple) else value for value in (expected, saved))
     if expected != saved:
-        raise ValueError(f"{subject} is {saved!r}, where the checkpoint's own YAML gives {expected!r}")
+        raise ValueError(
+            f"{subject} is {reprlib.repr(saved)}, where the checkpoint's own YAML gives {expected!r}"
+        )

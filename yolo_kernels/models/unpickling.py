@@ -11,6 +11,8 @@ from typing import Any
 import numpy
 import torch
 
+from .limits import MAX_EXPANSION, MAX_PICKLE_BYTES, check_total
+
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _CHUNK_BYTES = 1 << 20
 _NUMPY_NUMBERS = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1")
@@ -107,8 +109,12 @@ def _check_archive(path: Path) -> None:
                 raise ValueError("this is a TorchScript export, not a checkpoint")
             if "data.pkl" not in names:
                 raise ValueError("not a checkpoint: this is a zip archive of something else")
+            sizes = {entry: entry.file_size for entry in archive.infolist()}
+            check_total(sum(sizes.values()) // path.stat().st_size, "bytes packed into each", MAX_EXPANSION)
+            pickled = sum(size for entry, size in sizes.items() if entry.filename.endswith("data.pkl"))
+            check_total(pickled, "bytes beside its tensors", MAX_PICKLE_BYTES)
             # PyTorch does not verify checksums, so it would load damaged weights without a word.
-            for entry in archive.infolist():
+            for entry in sizes:
                 if entry.CRC:
                     with archive.open(entry) as member:
                         while member.read(_CHUNK_BYTES):
