@@ -13,6 +13,7 @@ __all__ = [
     "accelerate",
     "explain",
     "freeze",
+    "graphed",
     "models",
     "non_max_suppression",
     "ops",
@@ -23,7 +24,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import models, ops
     from .ops.nms import non_max_suppression
-    from .patching import ComputeLoss, explain, freeze, patch, unpatch
+    from .patching import ComputeLoss, explain, freeze, graphed, patch, unpatch
 else:
 
     def __getattr__(name: str) -> object:

@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from tests.support.backends import GPU
 from yolo_kernels.kernels import capture, devices, loading
+from yolo_kernels.patching import layout
 
 GRAPH_BACKENDS = ["fake", GPU]
 
@@ -98,18 +99,23 @@ class _Recorder(TorchDispatchMode):
             return function(*args, **kwargs)
         return self.record(function, args, kwargs)
 
-    def record(self, function, args, kwargs):
+    def record(self, function, args, kwargs, is_kernel=False):
+        """An operator has to run, for its results' shapes, and is undone later. A kernel need not."""
         memory, given = self.graph.memory, _tensors_in((args, kwargs))
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in given}
         for address, storage in storages.items():
             if address and address not in memory.blocks and address not in self.originals:
                 self.originals[address] = storage, storage.clone()
                 self.graph.outside.append(StorageWeakRef(storage))
-        leaves, nesting = pytree.tree_flatten(function(*args, **kwargs))
+        leaves, nesting = pytree.tree_flatten(None if is_kernel else function(*args, **kwargs))
         written = {}
         for position, leaf in enumerate(leaves):
             is_new = isinstance(leaf, torch.Tensor) and leaf.untyped_storage().data_ptr() not in storages
             if is_new and leaf.is_cpu and leaf.numel():
+                if "empty" in function.__name__:
+                    leaf.untyped_storage().fill_(
+                        0
+                    )  # harmless as an index, should a kernel be meant to fill it
                 leaves[position] = memory.move_in(leaf)
                 written[position] = _address_of(leaves[position])
         if not any(tensor.is_meta for tensor in _tensors_in(leaves)) and "empty" not in function.__name__:
@@ -130,7 +136,7 @@ def _recorded(kernel):
         if recorder is None:
             return kernel(*args)
         with _disable_current_modes():
-            return recorder.record(kernel, args, {})
+            return recorder.record(kernel, args, {}, is_kernel=True)
 
     return call
 
@@ -200,12 +206,17 @@ class FakeCuda:
 @contextlib.contextmanager
 def _faked():
     kernels = loading.cpu().kernels
-    launches = {name: _recorded(value) for name, value in vars(kernels).items() if inspect.isbuiltin(value)}
+    launches = {  # the others only work out sizes
+        name: _recorded(value)
+        for name, value in vars(kernels).items()
+        if inspect.isbuiltin(value) and ") -> None" in value.__doc__
+    }
     constants = types.SimpleNamespace(__wrapped__=devices._constant_on_gpu)  # kept for good, as a GPU's are
     with (
         mock.patch.multiple(capture, cuda=FakeCuda(), DEVICE_TYPE="cpu"),
         mock.patch.multiple(kernels, **launches),
         mock.patch.object(devices, "_constant_on_gpu", constants),
+        mock.patch.object(layout, "_PIXELS_PER_ROOT_WEIGHT", 0),  # on a GPU, any size runs as a plan
     ):
         yield
 

@@ -18,8 +18,17 @@ _MOST_WARM = 1024
 _MOST_MISSES = 3000  # then the shapes in use have moved on, and capturing anew costs little beside them
 
 
+class Uncapturable(Exception):
+    """Work that is better run eagerly. The message says why."""
+
+
 def is_graphable(tensor: Any) -> bool:
-    return not dispatch.is_traced(tensor) and can_capture(tensor.device) and tensor.numel() > 0
+    return (
+        not dispatch.is_traced(tensor)
+        and can_capture(tensor.device)
+        and tensor.numel() > 0
+        and not torch._C._len_torch_dispatch_stack()  # a mode, such as a FLOP counter, would see no operator
+    )
 
 
 class Signature(NamedTuple):
@@ -56,7 +65,9 @@ class Recordings(Generic[Recording]):
 
     def __init__(self) -> None:
         self._warm: set[Signature] = set()
-        self._largest_seen, self._has_given_up = 0, False
+        self._largest_seen = 0
+        self.obstacle: str | None = None
+        """Why nothing more is captured."""
         self._empty()
 
     def _empty(self) -> None:
@@ -66,6 +77,10 @@ class Recordings(Generic[Recording]):
 
     def __len__(self) -> int:
         return len(self._recordings)
+
+    def give_up(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+        self._empty()
 
     def find(self, signature: Signature) -> Recording | None:
         recording = self._recordings.get(signature)
@@ -84,10 +99,10 @@ class Recordings(Generic[Recording]):
         self._warm.add(signature)
 
     def is_due(self, signature: Signature) -> bool:
-        return signature in self._warm and len(self) < MOST_GRAPHS and not self._has_given_up
+        return signature in self._warm and len(self) < MOST_GRAPHS and not self.obstacle
 
-    def add(self, signature: Signature, record: Callable[[Pool], Recording | None]) -> Recording | None:
-        """Keep what `record` captures. If it declines or memory is short, every later call is eager."""
+    def add(self, signature: Signature, record: Callable[[Pool], Recording]) -> Recording | None:
+        """Keep what `record` captures. If memory is short, every later call is eager."""
         if self._pool is None or signature.size > self._pool_size or signature.device != self._pool.device:
             self._empty()
             self._pool, self._pool_size = Pool(signature.device), signature.size
@@ -97,19 +112,21 @@ class Recordings(Generic[Recording]):
                 recording = record(self._pool)
         except torch.OutOfMemoryError:
             recording = None
+        except Uncapturable as error:
+            self.give_up(str(error))
+            return None
         except BaseException as error:
             self._empty()
             if not isinstance(error, RuntimeError):
                 raise
-            self._has_given_up = True
+            self.give_up("a capture failed")
             raise RuntimeError(
                 "the model could not be captured in a CUDA graph. The usual cause is a layer that reads a "
                 "tensor's values on the host, or makes a tensor from Python's. YOLO_KERNELS_GRAPHS=0 turns "
                 f"graphs off. The capture failed with: {error}"
             ) from error
         if recording is None or not self._pool.leaves_room():
-            self._has_given_up = True
-            self._empty()
+            self.give_up("the graphs would hold more memory than they leave free")
             return None
         self._recordings[signature] = recording
         return recording

@@ -3,6 +3,7 @@
 from .compute_loss import ComputeLoss
 from .explanation import explain
 from .freezing import freeze
+from .graphing import graphed
 from .switching import patch, unpatch
 
-__all__ = ["ComputeLoss", "explain", "freeze", "patch", "unpatch"]
+__all__ = ["ComputeLoss", "explain", "freeze", "graphed", "patch", "unpatch"]
