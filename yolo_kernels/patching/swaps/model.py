@@ -1,4 +1,7 @@
-"""Patches each of upstream's models when it is first called, which covers unpickled ones too."""
+"""Patches each of upstream's models when it is first called, which covers unpickled ones too.
+
+On a GPU, its training steps then run as graphs, if it holds no code that a replay might misrepresent.
+"""
 
 import functools
 import weakref
@@ -6,12 +9,17 @@ from collections import Counter
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...ops.dispatch import is_traced
+from .. import head_scoring, layout
+from ..detector import METHOD, is_detector
+from ..model_graphs import ModelGraphs, call_obstacle
 from ..switching import patch
 from ..wrapping import Function, is_switched_on
 from .verdicts import tell
+
+_GRAPHS = "_yolo_kernels_graphs"
 
 _seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a model that the script then unpatches stays so
 
@@ -30,6 +38,38 @@ def _summary(model: nn.Module) -> str:
     return f"swapped {listing(True)}; left {listing(False)}"
 
 
+def _unknown_code(model: nn.Module, forward: Function) -> str | None:
+    """A script has not asked for graphs, so nothing in it may depend on its Python code being run."""
+    if not (is_detector(model) and head_scoring.only_runs_the_layers(forward)):
+        return "its forward pass was edited"
+    return layout.obstacle(model) and "it has hooks, or a layer that is not known"
+
+
+def _graphed(model: Any, forward: Function, images: Tensor) -> Any:
+    # The graphs refer to the layers and not to the model, so that their memory goes as soon as it does.
+    switches = [value for value in vars(model).values() if type(value) is bool]
+    settings, graphs = (model.model, tuple(model.save), switches, forward), vars(model).get(_GRAPHS)
+    if not (isinstance(graphs, ModelGraphs) and graphs.is_current(settings)):
+        graphs = vars(model)[_GRAPHS] = ModelGraphs(model.model, settings, _unknown_code(model, forward))
+    results = forward(model, images) if graphs.obstacle else graphs(functools.partial(forward, model), images)
+    if obstacle := graphs.obstacle or graphs.graphs.recordings.obstacle:
+        tell("CUDA graphs", f"not used, since {obstacle}")
+    elif graphs.graphs.obstacle is None:
+        tell("CUDA graphs", "replaying the model's forward and backward passes")
+    return results
+
+
+def _is_training_step(model: nn.Module, images: Tensor) -> bool:
+    return (
+        call_obstacle(model, images) is None
+        and model in _seen
+        and is_switched_on(model)
+        and hasattr(model, "save")
+        and METHOD not in vars(model)
+        and head_scoring._request.scorer is None  # or the head would score this call's targets for good
+    )
+
+
 def _patching_first(forward: Function) -> Function:
     @functools.wraps(forward)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +77,8 @@ def _patching_first(forward: Function) -> Function:
         if args and not is_traced(args[0]) and self not in _seen and "_is_replica" not in vars(self):
             _seen.add(self)
             tell("model", _summary(patch(self)))
+        if len(args) == 1 and not kwargs and _is_training_step(self, args[0]):
+            return _graphed(self, forward, args[0])
         return forward(self, *args, **kwargs)
 
     return wrapper
