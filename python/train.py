@@ -1,6 +1,7 @@
 """Train a YOLOv5 or YOLOv3 model on the fused ops. For several GPUs, start it with torchrun."""
 
 import itertools
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,8 +31,8 @@ from toolkit.trainer import PRECISIONS, Trainer
 import yolo_kernels as yk
 
 # What a resumed run may change. It takes everything else from its checkpoint.
-_MACHINE_OPTIONS = ("resume", "project", "data", "device", "workers", "cache", "no_fused")
-_STEPS_PER_REPORT = 10  # reading a loss waits for the GPU
+_MACHINE_OPTIONS = ("resume", "project", "data", "device", "workers", "cache", "no_fused", "recompute")
+_SECONDS_PER_REPORT = 1  # reading a loss waits for the GPU
 
 
 def parse_options(arguments: Sequence[str] | None) -> tuple[Namespace, dict[str, Any] | None]:
@@ -52,6 +53,7 @@ def parse_options(arguments: Sequence[str] | None) -> tuple[Namespace, dict[str,
     add("--freeze", type=count, nargs="+", default=[0], help="a number of first layers, or a list of layers")
     add("--patience", type=count, default=100, help="stop after so many epochs with no gain; 0 never stops")
     add("--sync-bn", action="store_true", help="normalise over the batches of all processes")
+    add("--recompute", action="store_true", help="keep fewer activations, even where that costs time")
     add("--cache", nargs="?", const="ram", choices=["ram"], help="keep the scaled pictures in memory")
     add("--noval", action="store_true", help="score only the last epoch")
     add("--noautoanchor", action="store_true", help="keep the anchors even if they do not suit the data")
@@ -84,13 +86,14 @@ def is_finished(history: runs.History, options: Namespace) -> bool:
 
 def train_epoch(trainer: Trainer, epoch: int, batches: Iterator[Any]) -> dict[str, float]:
     steps, title = trainer.steps_per_epoch, f"Epoch {epoch + 1}/{trainer.options.epochs}"
-    total = torch.zeros(3, device=trainer.device)
+    total, next_report = torch.zeros(3, device=trainer.device), 0.0
     with progress_bar() as progress:
         task = progress.add_task(title, total=steps)
         for index, (images, targets) in enumerate(itertools.islice(batches, steps)):
             total += trainer.step(epoch * steps + index, images, targets)
             progress.advance(task)
-            if index % _STEPS_PER_REPORT == 0:
+            if time.monotonic() >= next_report:
+                next_report = time.monotonic() + _SECONDS_PER_REPORT
                 progress.update(task, description=f"{title}  loss {total.sum().item() / (index + 1):.4f}")
     if trainer.has_diverged():
         raise ValueError(f"the weights stopped being finite in epoch {epoch + 1}; try a lower lr0 in --hyp")
@@ -166,6 +169,8 @@ def main(arguments: Sequence[str] | None = None) -> runs.History:
     device = choose_device(options.device)
     if options.sync_bn and options.no_fused and device.type != "cuda":
         raise ValueError("--sync-bn with --no-fused needs GPUs: PyTorch's SyncBatchNorm runs nowhere else")
+    if options.recompute and options.no_fused:
+        raise ValueError("--recompute needs the fused ops, which --no-fused turns off")
     with processes.joined(device), kernels(options.no_fused):
         return train(options, state, device)
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -38,16 +39,21 @@ class Trainer:
         self.hyp, self.updates, self._pending = model.hyp, 0, 0
         self.model = model.to(device).train()
         if not options.no_fused:
-            yk.patch(model)
+            yk.patch(model, options.recompute or None)
         self.average = copy.deepcopy(model).eval().requires_grad_(False)
         self.shared = processes.share(model, device, options.sync_bn)
+        self._parameters = list(model.parameters())
         self._averaged, self._current = _floating_state(self.average), _floating_state(model)
 
         self.compute_loss = yk.ComputeLoss(model, iou=options.iou)
         self.compute_loss.hyp = _scaled_gains(model, batches.split.image_size)
+        self.forward: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = (
+            self._plain_forward if options.no_fused else yk.graphed(self.shared, self.compute_loss)
+        )
         self.full_accumulation = max(_NOMINAL_BATCH / options.batch_size, 1)
         decay = self.hyp["weight_decay"] * options.batch_size * round(self.full_accumulation) / _NOMINAL_BATCH
         self.optimizer = _optimizer(model, options.optimizer, decay)
+        _start_momenta(self.optimizer)
         automatic = "fp16" if device.type == "cuda" else "off"
         self.precision = PRECISIONS[automatic if options.amp == "auto" else options.amp]
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision is torch.float16)
@@ -61,11 +67,14 @@ class Trainer:
         shared: Any = self.shared
         with shared.no_sync() if shared is not self.model and not updating else contextlib.nullcontext():
             with torch.autocast(self.device.type, self.precision, enabled=self.precision is not None):
-                loss, parts = self.compute_loss(shared(images), targets.to(self.device, non_blocking=True))
+                loss, parts = self.forward(images, targets.to(self.device, non_blocking=True))
             self.scaler.scale(loss * processes.count()).backward()  # DDP averages what should be summed
         if updating:
             self._update()
         return parts
+
+    def _plain_forward(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return self.compute_loss(self.shared(images), targets)
 
     @property
     def learning_rate(self) -> float:
@@ -90,7 +99,7 @@ class Trainer:
 
     def _update(self) -> None:
         self.scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.model.parameters(), _LARGEST_GRADIENT_NORM)
+        nn.utils.clip_grad_norm_(self._parameters, _LARGEST_GRADIENT_NORM)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -112,7 +121,9 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["weights"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        groups = [group | {"fused": True} for group in state["optimizer"]["param_groups"]]
+        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": groups})
+        _start_momenta(self.optimizer)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.updates = state["updates"]
@@ -135,11 +146,22 @@ def _scaled_gains(model: yk.models.DetectionModel, image_size: int) -> dict[str,
 
 
 def _optimizer(model: yk.models.DetectionModel, name: str, weight_decay: float) -> torch.optim.Optimizer:
-    """Three groups: weights, which alone decay; the scales of normalisation; and biases."""
+    """Three groups: weights, which alone decay; the scales of normalisation; and biases.
+
+    A fused optimiser skips an overflowed step on the device, so the host need not wait to learn of it.
+    """
     groups: list[dict[str, Any]] = [{"params": [], "weight_decay": decay} for decay in (weight_decay, 0, 0)]
     for key, parameter in model.named_parameters():
         groups[2 if key.endswith("bias") else 1 if parameter.dim() == 1 else 0]["params"].append(parameter)
     rate, momentum = model.hyp["lr0"], model.hyp["momentum"]
     if name == "SGD":
-        return torch.optim.SGD(groups, rate, momentum, nesterov=momentum > 0)
-    return getattr(torch.optim, name)(groups, rate, betas=(momentum, 0.999))
+        return torch.optim.SGD(groups, rate, momentum, nesterov=momentum > 0, fused=True)
+    return getattr(torch.optim, name)(groups, rate, betas=(momentum, 0.999), fused=True)
+
+
+def _start_momenta(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD would leave its momenta uninitialised if its first step overflowed."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        for parameter in group["params"]:
+            if parameter.requires_grad and optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
