@@ -5,6 +5,7 @@ Each part ends within eight minutes, the build included, and can be run alone. T
 """
 
 import argparse
+import fnmatch
 import json
 import os
 import re
@@ -18,7 +19,15 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PART_SECONDS = 460
-PARTS = ("tests", "memcheck", "racecheck", "ops", "models")
+# A part that compiles its peers comes after the same one without them, which leaves our kernels tuned.
+TRAINING_PARTS = {
+    f"train-{size}-{batch}{suffix}": ["--model", f"yolov5{size}", "--batch", str(batch), *flags]
+    for size in "snmx"
+    for batch in (16, 64)
+    for suffix, flags in (("", ["--no-compile"]), ("-compiled", []))
+}
+PARTS = ("tests", "memcheck", "racecheck", "ops", "models", *TRAINING_PARTS)
+TRAINING_TARGETS = {"as shipped": 2.0, "tuned": 1.3}
 
 
 def commands(records: Path) -> dict[str, list[str]]:
@@ -27,12 +36,12 @@ def commands(records: Path) -> dict[str, list[str]]:
 
     pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
     # Without its cache, PyTorch's allocator lets the sanitizer see each tensor's bounds, but cannot capture.
-    sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--error-exitcode", "1"]
-    sanitizer += ["--report-api-errors", "no", "--tool"]
+    sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "YOLO_KERNELS_GRAPHS=0", "compute-sanitizer"]
+    sanitizer += ["--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
     small = "not (int32 or billion or graph or upstream or patched)"
     bench = [sys.executable, "-m", "yolo_kernels", "bench", "--device", "cuda", "--seconds", "0.5"]
     whole_models = ["step", "inference"]
-    single_ops = [op for op in FAMILIES if op not in whole_models]
+    single_ops = [op for op in FAMILIES if op not in (*whole_models, "training")]
     return {
         "tests": [*pytest, "-n", "4"],
         "memcheck": [*sanitizer, "memcheck", *pytest, "tests/ops", "-k", small],
@@ -46,7 +55,23 @@ def commands(records: Path) -> dict[str, list[str]]:
         ],
         "ops": [*bench, "--json", f"{records}-ops.json", "--op", *single_ops],
         "models": [*bench, "--json", f"{records}-models.json", "--op", *whole_models],
+    } | {
+        part: [*bench, "--json", f"{records}-{part}.json", "--op", "training", *flags]
+        for part, flags in TRAINING_PARTS.items()
     }
+
+
+def training_summary(path: Path) -> list[str]:
+    """The graphed step's speed-ups beside their targets. Of the tuned peers, the fastest counts."""
+    rows = json.loads(path.read_bytes())["results"]
+    lines = []
+    for peer, target in TRAINING_TARGETS.items():
+        ratios = [
+            row["ratio"] for row in rows if row["peer"].startswith(peer) and row["case"].endswith(" graphed")
+        ]
+        if ratios:
+            lines.append(f"{min(ratios):.2f}x upstream {peer}, for a target of {target:g}x")
+    return lines
 
 
 def run(command: list[str], seconds: float) -> dict[str, Any]:
@@ -64,10 +89,11 @@ def run(command: list[str], seconds: float) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", help=f"names or patterns; default: {' '.join(PARTS)}")
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
+    matches = {pattern: fnmatch.filter(PARTS, pattern) for pattern in arguments.parts or ["*"]}
+    if unknown := [pattern for pattern, parts in matches.items() if not parts]:
         parser.error(f"the parts are {', '.join(PARTS)}, not {', '.join(unknown)}")
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU")
@@ -84,9 +110,12 @@ def main() -> int:
     earlier = json.loads(path.read_bytes()) if path.exists() else {}
     is_same_run = all(earlier.get(name) == check[name] for name in ("version", "commit", "versions"))
     check["parts"] = (earlier["parts"] if is_same_run else {}) | {"build": build}
-    for part in arguments.parts or PARTS:
+    for part in dict.fromkeys(part for parts in matches.values() for part in parts):
         check["parts"][part] = result = run(commands(records)[part], PART_SECONDS - build["seconds"])
         print(f"{part}: {result['verdict']} in {result['seconds']} s")
+        if part in TRAINING_PARTS and result["verdict"] == "passed":
+            result["summary"] = training_summary(Path(f"{records}-{part}.json"))
+            print(*result["summary"], sep="\n")
         record.write(check, path)
     return int(any(result["verdict"] != "passed" for result in check["parts"].values()))
 

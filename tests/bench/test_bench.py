@@ -35,6 +35,12 @@ def test_every_case_agrees_with_its_peers(op, dtype):
         assert tuple(measuring.prepared(case).ours) == case.variants
 
 
+def test_the_training_step_is_timed_on_its_graphs(graphs):
+    setup = Setup(graphs.device, torch.float32, "yolov5n", batch=8, size=64, compile=False)
+    contest = measuring.prepared(cases.select(setup, ["training"])[-1])
+    assert (list(contest.ours), contest.notes, graphs.replays) == (["graphed", "ungraphed"], {}, 6)
+
+
 def test_a_wrong_result_is_never_timed():
     contest = Contest({"": lambda: torch.ones(3) * 1.001}, {"eager": lambda: torch.ones(3)})
     with pytest.raises(RuntimeError, match="fused differs"):
@@ -150,3 +156,16 @@ def test_gpu_check_collects_its_parts_in_one_record(tmp_path, monkeypatch):
     )
     assert "compute-sanitizer" in ran[1]
     assert str(tmp_path / "some-card-ops.json") in ran[3]
+
+    ratios = {"as shipped": 2.5, "tuned": 1.5, "tuned, compiled": 1.25}
+    rows = [{"peer": peer, "case": ": graphed", "ratio": ratio} for peer, ratio in ratios.items()]
+    rows.append({"peer": "tuned", "case": ": ungraphed", "ratio": 1})
+    (tmp_path / "some-card-train-m-64-compiled.json").write_text(json.dumps({"results": rows}))
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--results", str(tmp_path), "*-m-64-*"])
+    assert gpu_check.main() == 0
+    assert ran[-1][-6:] == ["--op", "training", "--model", "yolov5m", "--batch", "64"]
+    saved = json.loads((tmp_path / "some-card-check.json").read_text())
+    assert saved["parts"]["train-m-64-compiled"]["summary"] == [
+        "2.50x upstream as shipped, for a target of 2x",
+        "1.25x upstream tuned, for a target of 1.3x",
+    ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import detection, host, layers, loss, model
+from . import detection, host, layers, loss, model, training
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -18,6 +18,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "host": host.block,
     "inference": model.inference,
     "step": model.step,
+    "training": training.training,
 }
 
 

@@ -1,0 +1,142 @@
+"""A whole training step, with the optimiser and the weights' moving average, against upstream's.
+
+Each way to run upstream is a case of its own, since their memory would not fit on a GPU together.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.capture import can_capture
+from ...patching import ComputeLoss, graphed, patch
+from ..case import Case, Contest, Run, Setup, tolerance_for
+from ..workload import random_targets, skeleton, stock_loss
+
+_DECAY = 0.9999
+_LEARNING_RATE = 1e-6  # so that the entrants' losses are still comparable after their warm-up
+_LOSS_SCALE = 256.0  # an overflow would spare a peer its optimiser
+_GRAPH_WARM_UP = 3  # steps, after which our graphs and the compiler's are replayed
+
+
+class Peer(NamedTuple):
+    name: str
+    is_tuned: bool
+    compile_mode: str | None = None
+
+
+SHIPPED = Peer("as shipped", False)
+TUNED = (
+    Peer("tuned", True),
+    Peer("tuned, compiled", True, "default"),
+    Peer("tuned, compiled, CUDA graphs", True, "reduce-overhead"),
+)
+
+
+@contextlib.contextmanager
+def _algorithms(is_tuned: bool) -> Iterator[None]:
+    """Upstream ships with deterministic algorithms. Both sides of a case run under the same ones."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(not is_tuned, warn_only=True)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=is_tuned, deterministic=not is_tuned):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
+
+
+def _averaging(model: nn.Module, is_tuned: bool) -> Run:
+    average = copy.deepcopy(model)
+    if is_tuned:
+        means, values = (
+            [tensor for tensor in owner.state_dict().values() if tensor.is_floating_point()]
+            for owner in (average, model)
+        )
+        return lambda: torch._foreach_lerp_(means, values, 1 - _DECAY)
+
+    def one_by_one() -> None:
+        for mean, value in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
+            if mean.is_floating_point():
+                mean.mul_(_DECAY).add_((1 - _DECAY) * value)
+
+    return one_by_one
+
+
+def _stepping(
+    setup: Setup, model: nn.Module, forward: Callable[[], Any], is_tuned: bool, peer: Peer
+) -> Callable[[], Tensor]:
+    kind, parameters = setup.device.type, list(model.parameters())
+    groups: list[dict[str, Any]] = [
+        {"params": [tensor for tensor in parameters if tensor.dim() > 1], "weight_decay": 5e-4},
+        {"params": [tensor for tensor in parameters if tensor.dim() == 1]},
+    ]
+    optimizer = torch.optim.SGD(groups, _LEARNING_RATE, 0.937, nesterov=True, fused=is_tuned or None)
+    for parameter in parameters:  # the fused optimiser leaves them uninitialised if it skips its first step
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    scaler = torch.amp.GradScaler(kind, _LOSS_SCALE, enabled=setup.dtype is torch.float16)
+    update_average = _averaging(model, is_tuned)
+
+    @_algorithms(peer.is_tuned)
+    def step() -> Tensor:
+        with torch.autocast(kind, setup.dtype, setup.dtype != torch.float32):
+            loss, parts = forward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(parameters, 10.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        update_average()
+        return parts
+
+    for _ in range(_GRAPH_WARM_UP if can_capture(setup.device) else 0):
+        step()
+    return step
+
+
+def _variants(setup: Setup) -> tuple[str, ...]:
+    return ("graphed", "ungraphed") if can_capture(setup.device) else ("ungraphed",)
+
+
+def _contest(setup: Setup, peer: Peer) -> Contest:
+    stock = copy.deepcopy(skeleton(setup.model)).to(setup.device).train()
+    images = torch.rand(setup.batch, stock.yaml.get("ch", 3), setup.size, setup.size).to(setup.device)
+    targets, ours, notes = random_targets(setup, stock.nc), {}, {}
+    for variant in _variants(setup):
+        model = patch(copy.deepcopy(stock))
+        loss = ComputeLoss(model)
+        step: Any = (
+            graphed(model, loss) if variant == "graphed" else functools.partial(loss.from_images, model)
+        )
+        ours[variant] = _stepping(setup, model, functools.partial(step, images, targets), True, peer)
+        if obstacle := getattr(step, "obstacle", None):
+            notes[f"share of the graphed steps that were eager, since {obstacle}"] = 1.0
+
+    layout = torch.channels_last if peer.is_tuned else torch.contiguous_format
+    batch = images.contiguous(memory_format=layout)
+    network: Any = stock.to(memory_format=layout)  # type: ignore[call-overload]
+    if peer.compile_mode:
+        network = torch.compile(network, mode=peer.compile_mode)
+    source, criterion = stock_loss(stock)
+    theirs = _stepping(setup, stock, lambda: criterion(network(batch), targets), peer.is_tuned, peer)
+    return Contest(
+        ours,
+        {f"{peer.name}, {source} loss": theirs},
+        tolerance=max(1e-3, tolerance_for(setup.dtype)),
+        notes=notes,
+    )
+
+
+def training(setup: Setup) -> Iterator[Case]:
+    """A CPU takes a quarter of the batch, to keep the run short."""
+    if setup.device.type == "cpu":
+        setup = replace(setup, batch=max(1, setup.batch // 4))
+    tuned = TUNED[: 1 if not setup.compile else 3 if setup.device.type == "cuda" else 2]
+    for peer in (SHIPPED, *tuned):
+        label = f"{setup.model}, batch {setup.batch}, against {peer.name}:"
+        yield Case("training", label, functools.partial(_contest, setup, peer), _variants(setup))
