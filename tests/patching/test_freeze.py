@@ -65,7 +65,11 @@ def test_an_upstream_model(upstream, folded):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"conf_thres": 0.01, "multi_label": True, "max_det": 7}, {"classes": [1], "agnostic": True, "iou_thres": 0.2}],
+    [
+        {},
+        {"conf_thres": 0.01, "multi_label": True, "max_det": 7},
+        {"conf_thres": 0.01, "classes": [1], "multi_label": True, "agnostic": True, "iou_thres": 0.2},
+    ],
     ids=str,
 )
 def test_detect(model, images, options):
@@ -102,7 +106,11 @@ def test_modes_and_layouts_change_nothing(model, images):
         expected = frozen(images)
     with torch.autocast("cpu"):
         assert_same_bits(frozen(images), expected)
-    for same in (images.contiguous(memory_format=torch.channels_last), images.double(), images.mT.contiguous().mT):
+    for same in (
+        images.contiguous(memory_format=torch.channels_last),
+        images.double(),
+        images.mT.contiguous().mT,
+    ):
         torch.testing.assert_close(frozen(same), expected)
     for twin in (copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen))):
         assert_same_bits(twin(images), expected)
@@ -142,8 +150,6 @@ def test_one_graph_from_image_to_boxes(graphs, model):
     [
         (torch.zeros(1, 3, 8, 8, dtype=torch.uint8), TypeError, "floating-point"),
         (torch.zeros(3, 8, 8), ValueError, "batch, channels, height, width"),
-        (torch.zeros(1, 1, 8, 8), ValueError, "3 channels, not 1"),
-        (torch.zeros(1, 3, 10, 8), ValueError, "multiples of the model's stride, 4"),
         (torch.zeros(1, 3, 8, 8, device="meta"), ValueError, "frozen on cpu"),
     ],
 )

@@ -18,6 +18,7 @@ from tests.support.networks import (
     exact_outcome,
     outcome,
     planned_layers,
+    relative_errors,
     trained,
 )
 from tests.support.tensors import assert_same_bits
@@ -64,13 +65,15 @@ def test_training(layer_device, images, recompute):
     assert planned_layers(model) == [list(range(11))]
 
 
-def test_training_under_autocast(layer_device, images):
+def test_half_precision_is_as_accurate_as_stock(layer_device, images):
     stock, images = trained().to(layer_device), images.to(layer_device)
-    expected, model = exact_outcome(stock, images), yk.patch(copy.deepcopy(stock))
-    with torch.autocast(layer_device.type, torch.float16):
-        result = outcome(model, images)
-    assert result["logits"].dtype == torch.float16
-    assert_near(result, expected, 0.03)
+    expected, errors = exact_outcome(stock, images), []
+    for model in (yk.patch(copy.deepcopy(stock)), stock):
+        with torch.autocast(layer_device.type, torch.float16):
+            result = outcome(model, images)
+        assert result["logits"].dtype == torch.float16
+        errors.append(max(relative_errors(result, expected).values()))
+    assert errors[0] < 2 * errors[1]
 
 
 @pytest.mark.parametrize("folded", [False, True])
@@ -108,12 +111,16 @@ def random_model(seed):
             ([source, 1, "Bottleneck", [width]], stride),
             ([source, 1, pick.choice(["SPPF", "SPP", "GhostConv", "C3x", "BottleneckCSP"]), [16]], stride),
             ([[source, *pick.choices(peers, k=pick.choice([1, 2]))], 1, "Concat", [1]], stride),
-            ([source, 1, "Conv", [width, 3, 2]], 4) if stride == 2 else ([source, 1, "nn.Upsample", NEAREST], 2),
+            ([source, 1, "Conv", [width, 3, 2]], 4)
+            if stride == 2
+            else ([source, 1, "nn.Upsample", NEAREST], 2),
         ]
         row, stride = pick.choice(choices + choices[-2:])
         rows.append(row), strides.append(stride)
-    head = [[[pick.randrange(11), 11], 1, "Detect", ["nc", "anchors"]]]
-    model = trained(TINY_PYRAMID | {"backbone": rows, "head": head})
+    read = {index for row in rows[1:] for index in (row[0] if isinstance(row[0], list) else [row[0]])}
+    ends = [index for index in range(12) if index not in read][-2 - seed % 2 * 3 :]
+    head = [[ends, 1, "Detect", ["nc", "anchors"]]]
+    model = trained(TINY_PYRAMID | {"anchors": [[4, 4]] * len(ends), "backbone": rows, "head": head})
     if seed % 3 == 1:
         model.model[: pick.randrange(10)].requires_grad_(False)
     if seed % 3 == 2:
@@ -143,7 +150,11 @@ def test_recompute_keeps_two_fifths_of_the_activations(name):
 
 
 def test_nothing_is_held_but_what_autograd_saves():
-    model, images, cpu = yk.patch(yk.models.build("yolov5n"), recompute=True), torch.rand(4, 3, 256, 256), torch.device("cpu")
+    model, images, cpu = (
+        yk.patch(yk.models.build("yolov5n"), recompute=True),
+        torch.rand(4, 3, 256, 256),
+        torch.device("cpu"),
+    )
     kept = saved_bytes(lambda: model(images), model)
     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None):
         assert peak_bytes(lambda: model(images), cpu) < 0.6 * kept
@@ -153,7 +164,11 @@ def test_recompute_is_remembered_until_it_is_switched_off(images):
     model = yk.patch(trained(), recompute=True)
     sizes = [
         saved_bytes(lambda network=network: network(images), network)
-        for network in (model, yk.patch(copy.deepcopy(model)), yk.patch(copy.deepcopy(model), recompute=False))
+        for network in (
+            model,
+            yk.patch(copy.deepcopy(model)),
+            yk.patch(copy.deepcopy(model), recompute=False),
+        )
     ]
     assert sizes[0] == sizes[1] < sizes[2]
     with pytest.raises(ValueError, match="C3 holds none"):
@@ -228,7 +243,12 @@ class Doubling(nn.Module):
     ("change", "stages"),
     [
         (lambda layers: setattr(layers[1].m[0], "add", False), [11]),
-        (lambda layers: setattr(layers[2].conv, "dilation", (2, 2)) or setattr(layers[2].conv, "padding", (2, 2)), [11]),
+        (
+            lambda layers: (
+                setattr(layers[2].conv, "dilation", (2, 2)) or setattr(layers[2].conv, "padding", (2, 2))
+            ),
+            [11],
+        ),
         (lambda layers: setattr(layers[1].cv2, "act", nn.ReLU()), [11]),
         (lambda layers: setattr(layers[1].cv2.bn, "eps", 0.5), [11]),
         (lambda layers: layers[1].cv2.bn.eval(), [11]),
@@ -275,20 +295,24 @@ def test_sizes_that_do_not_fit_get_the_stock_error():
 
 
 def test_a_model_and_its_activations_are_freed(images):
-    model = yk.patch(trained())
+    model, kept = yk.patch(trained()), []
+
+    def pack(tensor):
+        kept.append(weakref.ref(alias := tensor.detach()))
+        return alias
+
     gc.disable()
     try:
-        model(images)
-        features = []
-        handle = model.head.register_forward_pre_hook(lambda _, args: features.append(weakref.ref(args[0][0].grad_fn)))
-        model(images)
-        assert features[0]() is None
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda alias: alias):
+            loss = model(images)[0].sum()
+        loss.backward(retain_graph=True)
+        del loss
+        assert kept and all(reference() is None for reference in kept)
     finally:
         gc.enable()
-    handle.remove()
     model.model[0].register_forward_hook(lambda *_, model=model: None)
     model(images)
     reference = weakref.ref(model)
-    del model, handle
+    del model
     gc.collect()
     assert reference() is None

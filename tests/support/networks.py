@@ -60,13 +60,20 @@ def exact_outcome(model, images):
     return outcome(yk.unpatch(copy.deepcopy(model)).cpu().double(), images.cpu().double())
 
 
+def relative_errors(actual, expected):
+    """By each tensor's norm. One that is zero but for rounding is judged by the others'."""
+    assert {name: x is None for name, x in actual.items()} == {
+        name: x is None for name, x in expected.items()
+    }
+    exact = {name: x.detach().cpu().double() for name, x in expected.items() if x is not None}
+    floor = 0.1 * torch.stack([x.norm() for x in exact.values()]).median()
+    assert all(actual[name].shape == x.shape for name, x in exact.items())
+    return {
+        name: ((actual[name].detach().cpu() - x).norm() / x.norm().clamp(floor)).item()
+        for name, x in exact.items()
+    }
+
+
 def assert_near(actual, expected, tolerance=1e-4):
-    """Each tensor is within `tolerance` of its norm. One that is zero but for rounding is judged by the rest."""
-    assert actual.keys() == expected.keys()
-    norms = [tensor.double().norm() for tensor in expected.values() if tensor is not None]
-    floor = 0.1 * torch.stack(norms).median()
-    for name, wanted in expected.items():
-        assert (actual[name] is None) == (wanted is None), name
-        if wanted is not None:
-            error = (actual[name].detach().cpu().double() - wanted.cpu()).norm()
-            assert error <= tolerance * (wanted.double().norm() + floor), name
+    errors = relative_errors(actual, expected)
+    assert not {name: error for name, error in errors.items() if not error <= tolerance}

@@ -98,9 +98,14 @@ class _Draft(NamedTuple):
 
 
 def stages_of(layers: Sequence[Layer]) -> list[Stage]:
+    used = {layer.number for layer in layers[-1:]}
+    for layer in reversed(layers):
+        used.update(layer.sources if layer.number in used else ())
     stages, draft = [], _Draft.empty()
     for position, layer in enumerate(layers):
         try:
+            if layer.number not in used:  # in a plan, autograd would give it zeros where it has no gradient
+                raise UntraceableError("its result is never used")
             draft = draft.extended(layer)
         except UntraceableError as error:
             stages += [*draft.finish(layers[position:]), Stage([layer], obstacle=str(error))]

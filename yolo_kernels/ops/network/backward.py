@@ -65,6 +65,7 @@ class Backward:
 
     def _convolve(self, index: int, step: Convolve) -> list[Tensor | None]:
         job, kept = self.job, self.kept(index)
+        reached = [map in self.gradients for map in step.outputs]
         shares, affine = zip(*(self._share(map) for map in step.outputs), strict=True)
         requests = [self._request(index, source.map) for source in step.sources]
         needs_weight = any(job.units[unit].weight.requires_grad for unit in step.units)
@@ -87,8 +88,11 @@ class Backward:
             if grad_weight is not None:
                 widths = [share.x.shape[1] for share in shares]
                 grad_weights = grad_weight.split_with_sizes(widths) if len(widths) > 1 else [grad_weight]
+        units = zip(reached, grad_weights, affine, strict=True)
         return [
-            gradient for first, rest in zip(grad_weights, affine, strict=True) for gradient in (first, *rest)
+            gradient if is_reached else None
+            for is_reached, first, rest in units
+            for gradient in (first, *rest)
         ]
 
     def _share(self, map: int) -> tuple[Incoming, tuple[Tensor | None, Tensor | None]]:

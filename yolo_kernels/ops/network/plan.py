@@ -97,6 +97,17 @@ class Plan:
         ]
 
 
+def _convolved_shape(shape: Shape, weight: Shape, geometry: Geometry) -> Shape:
+    images, channels, *sides = shape
+    outputs, inputs, *kernel = weight
+    if inputs * geometry.groups != channels:
+        raise ValueError(f"a convolution takes {inputs * geometry.groups} channels, not {channels}")
+    size = geometry.output_size(*sides)
+    if tuple(kernel) != geometry.kernel or outputs % geometry.groups or min(*size, outputs) < 1:
+        raise ValueError(f"a weight of the shape {tuple(weight)} does not fit a map of the shape {shape}")
+    return images, outputs, *size
+
+
 @functools.lru_cache(256)
 def shapes_of(plan: Plan, inputs: tuple[Shape, ...], weights: tuple[Shape, ...]) -> dict[int, Shape]:
     """Every map's shape, from those of the inputs and of each unit's weight. Raises if they do not fit."""
@@ -108,32 +119,20 @@ def shapes_of(plan: Plan, inputs: tuple[Shape, ...], weights: tuple[Shape, ...])
         parts = [
             (*shapes[map][:2], *(scale * side for side in shapes[map][2:])) for map, scale in step.sources
         ]
-        images, _, height, width = parts[0]
-        if any((part[0], *part[2:]) != (images, height, width) for part in parts):
-            raise ValueError(f"maps of the shapes {parts} do not line up")
-        channels = sum(part[1] for part in parts)
+        images, channels, *sides = parts[0]
+        if len({part if isinstance(step, Add) else (part[0], *part[2:]) for part in parts}) > 1:
+            raise ValueError(
+                f"maps of the shapes {parts} do not line up. "
+                "Make the images' sides multiples of the model's stride"
+            )
+        if not isinstance(step, Add):
+            channels = sum(part[1] for part in parts) * (1 + len(step.sizes) if isinstance(step, Pool) else 1)
+        shape = images, channels, *sides
         if isinstance(step, Convolve):
-            geometry, size = step.geometry, step.geometry.output_size(height, width)
             for output, unit in zip(step.outputs, step.units, strict=True):
-                outputs, *window = weights[unit]
-                fits = (
-                    window == [channels / geometry.groups, *geometry.kernel]
-                    and outputs % geometry.groups == 0
-                )
-                if not fits or min(*size, outputs) < 1:
-                    shape = images, channels, height, width
-                    raise ValueError(
-                        f"a weight of the shape {tuple(weights[unit])} does not fit maps of {shape}"
-                    )
-                shapes[output] = (images, outputs, *size)
-            continue
-        if isinstance(step, Add):
-            if parts[0] != parts[1]:
-                raise ValueError(f"maps of the shapes {parts} do not line up")
-            channels //= 2
-        elif isinstance(step, Pool):
-            channels *= 1 + len(step.sizes)
-        shapes[step.outputs[0]] = images, channels, height, width
+                shapes[output] = _convolved_shape(shape, weights[unit], step.geometry)
+        else:
+            shapes[step.outputs[0]] = shape
     return shapes
 
 
