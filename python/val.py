@@ -71,7 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> list[scoring.Score]:
     split = Split(data, options.task, fit_image_size(options.imgsz, model))
     nms = {key: getattr(options, key) for key in scoring.NMS_DEFAULTS}
     with kernels(options.no_fused):
-        detections = scoring.detect(model, split, options.batch_size, options.workers, nms, options.augment)
+        settings = options.batch_size, options.workers, nms, options.augment
+        detections = scoring.detect(model, split, *settings, freeze=not options.no_fused)
     scores = scoring.score(detections, split.labels, split.names)
     show(scores if options.verbose or model.nc < 50 else scores[:1])
     return scores

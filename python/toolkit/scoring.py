@@ -32,15 +32,19 @@ def detect(
     workers: int,
     nms: Mapping[str, Any] = NMS_DEFAULTS,
     augment: bool = False,
+    freeze: bool = False,
 ) -> list[numpy.ndarray]:
     """For each picture, rows of left, top, right, bottom, confidence and class. Corners are fractions."""
     weight = next(model.parameters())
     batches = ScoringBatches(split, batch_size, largest_stride(model))
     loaded = load(batches, range(len(batches)), workers, weight.device)
-    found = {}
+    frozen = yk.freeze(model) if freeze and not augment else None
+    found, settings = {}, {"multi_label": True, "agnostic": len(split.names) == 1, **nms}
     for images, indices, places in track(loaded, "Scoring", len(batches)):
-        decoded = model(images.to(weight.dtype), augment=augment)[0]
-        kept = yk.non_max_suppression(decoded, multi_label=True, agnostic=len(split.names) == 1, **nms)
+        if frozen:
+            kept = frozen.detect(images, **settings)
+        else:
+            kept = yk.non_max_suppression(model(images.to(weight.dtype), augment=augment), **settings)
         for index, place, boxes in zip(indices, places.numpy(), kept, strict=True):
             rows = found[index] = boxes.cpu().numpy()
             rows[:, :4] = ((rows[:, :4] - numpy.tile(place[:2], 2)) / numpy.tile(place[2:], 2)).clip(0, 1)

@@ -83,7 +83,7 @@ def test_a_folder(capsys):
     assert Image.open(OUTPUT / "annotated/a.jpg").size == (64, 48)
     summary = capsys.readouterr().out
     for text in (
-        "decode and NMS",
+        "model and NMS",
         "Pictures: 2",
         "Boxes: 6",
         found.records()[0]["name"],

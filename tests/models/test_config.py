@@ -26,6 +26,7 @@ SAVED_FORMS = {
     "UTF-16": TEXT.encode("utf-16"),
     "Latin-1": TEXT.encode("latin-1"),
     "tabs": TEXT.replace("  ", "\t").replace(": ", ":\t").encode(),
+    "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
     "blank lines": TEXT.replace("\n", "\n\n").encode(),
     "quoted": TEXT.replace("2\n", "'2'\n").replace("0.5", '"0.5"').replace("False", "'False'").encode(),
     "other spellings": TEXT.replace("None", "null").replace("False", "no").replace("0.5", "5e-1").encode(),

@@ -1,36 +1,24 @@
-"""A patched model with letterboxing in front of it and NMS behind."""
+"""A frozen model with letterboxing in front of it."""
 
 import copy
-import functools
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
 
-from .. import models, ops
-from ..patching import patch
-from ..patching.head import logit_views
+from .. import models
+from ..ops.nms_arguments import chosen_classes, fraction, whole_number
+from ..patching import freeze
 from .detections import Detections
 from .letterbox import Letterbox
 from .media import MOST_PIXELS, as_viewed, read_picture
 from .timing import Stopwatch
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
-
-
-class _LogitsOnly(nn.Module):
-    """Takes a Detect's place in the list of layers."""
-
-    def __init__(self, head: Any) -> None:
-        super().__init__()
-        self.head, self.i, self.f = head, head.i, head.f
-
-    def forward(self, features: Sequence[Tensor]) -> list[Tensor]:
-        return logit_views(self.head, features)
 
 
 def _usable_device(name: str | torch.device | None) -> torch.device:
@@ -94,8 +82,7 @@ class Detector:
     ) -> None:
         self.device, self.dtype = _usable_device(device), torch.float16 if half else torch.float32
         model = copy.deepcopy(weights) if isinstance(weights, models.DetectionModel) else models.load(weights)
-        head = model.head
-        self.size, self.stride, self.names = size, int(head.stride.max()), list(model.names)
+        self.size, self.stride, self.names = size, math.ceil(model.stride.max()), list(model.names)
         if not isinstance(size, int) or size <= 0 or size % self.stride:
             raise ValueError(
                 f"size must be a positive multiple of the model's stride, {self.stride}, not {size}"
@@ -105,21 +92,15 @@ class Detector:
         if model.yaml.get("ch", 3) != 3:
             raise ValueError(f"the model takes {model.yaml['ch']} channels, but pictures have 3")
         chosen = [classes] if isinstance(classes, int | str) else classes
-        self._suppress = functools.partial(
-            ops.nms_from_logits,
-            anchors=head.anchors.to(self.device, torch.float32),
-            strides=head.stride.to(self.device, torch.float32),
-            classic=head.classic,
-            conf_thres=conf_thres,
-            iou_thres=iou_thres,
-            classes=None if chosen is None else [_class_number(label, self.names) for label in chosen],
-            agnostic=agnostic,
-            max_det=max_det,
-        )
-        # An empty batch checks the settings before any picture is read.
-        self._suppress([torch.empty(0, head.na, 1, 1, head.no, device=self.device)] * head.nl)
-        model.model[-1] = _LogitsOnly(head)
-        self._model = patch(model.eval().fuse().to(self.device, self.dtype))
+        numbers = None if chosen is None else [_class_number(label, self.names) for label in chosen]
+        self._settings: dict[str, Any] = {  # checked before any picture is read
+            "conf_thres": fraction("conf_thres", conf_thres),
+            "iou_thres": fraction("iou_thres", iou_thres),
+            "classes": chosen_classes(numbers, model.nc),
+            "agnostic": agnostic,
+            "max_det": whole_number("max_det", max_det),
+        }
+        self._model = freeze(model.eval().fuse().to(self.device, self.dtype))
 
     def __call__(self, picture: Picture, stopwatch: Stopwatch | None = None) -> Detections:
         pixels, stopwatch = _pixels(picture), stopwatch or Stopwatch(self.device)
@@ -127,9 +108,7 @@ class Detector:
             letterbox = Letterbox.fit(pixels, self.size, self.stride)
             batch = torch.from_numpy(letterbox.apply(pixels)[None]).to(self.device)
             batch = batch.permute(0, 3, 1, 2).to(self.dtype).div_(255)  # channels-last
-        with stopwatch.stage("model"), torch.no_grad():
-            levels = self._model(batch)
-        with stopwatch.stage("decode and NMS"):
-            found = self._suppress(levels).unpadded()[0].cpu()
+        with stopwatch.stage("model and NMS"):
+            found = self._model.detect(batch, **self._settings)[0].cpu()
             boxes = torch.cat([letterbox.restore(found[:, :4]), found[:, 4:]], 1)
         return Detections(boxes, pixels, self.names)

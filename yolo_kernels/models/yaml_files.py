@@ -38,6 +38,7 @@ def read_yaml(path: Path, errors: str = "strict") -> Any:
     check_total(len(content), "bytes of YAML", MAX_YAML_BYTES)
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return yaml.load(content.decode(encoding, errors).expandtabs(2), _BoundedLoader)
+        text = content.decode(encoding, errors).expandtabs(2).replace("\xa0", " ")  # as pasted from a page
+        return yaml.load(text, _BoundedLoader)
     except (OverflowError, UnicodeDecodeError, yaml.YAMLError) as error:
         raise ValueError(f"not valid YAML in UTF-8: {error}") from None
