@@ -79,7 +79,8 @@ class Pool(torch.autograd.Function):
         kernels, channels_last, sizes, chained = ctx.settings
         grad_x = empty_map(grad_out, grad_out.shape[1] // (1 + len(sizes)), channels_last)
         grad_out = conform(grad_out, channels_last)
-        kernels.pool_backward(grad_out, grad_x, *ctx.saved_tensors, channels_last, sizes, chained)
+        positions = ctx.saved_tensors[0].contiguous()  # a saved-tensor hook may hand back other strides
+        kernels.pool_backward(grad_out, grad_x, positions, channels_last, sizes, chained)
         return grad_x, None, None, None
 
 
