@@ -1,56 +1,20 @@
 """The `yolov5` package's own scripts under `run`, on real weights and images, with no network."""
 
 import csv
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
-import matplotlib
 import pytest
 import torch
 
 import yolo_kernels as yk
-from tests.support.emulation import ROOT
-
-OFFLINE = ["unshare", "--map-root-user", "--net"]
-SCRIPT = str(ROOT / "tests/support/upstream_script.py")
-RUN = ["-m", "yolo_kernels", "run"]
+from tests.support.offline import RUN, SCRIPT, can_go_offline, python_in
 
 
 @pytest.fixture
 def python(upstream, data, tmp_path):
-    """Runs Python in a folder with yolov5n.pt, all.yaml (coco128) and few.yaml, and returns its output."""
-    if not shutil.which("unshare") or subprocess.run([*OFFLINE, "true"]).returncode:
+    if not can_go_offline():
         pytest.skip("upstream's scripts cannot be cut off from the network here")
-    shutil.copy(data / "yolov5n.pt", tmp_path)
-    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), tmp_path / "Arial.ttf")
-    for name, count in (("all", 128), ("few", 8)):
-        for picture in sorted(data.glob("coco128/images/*/*.jpg"))[:count]:
-            for source in (picture, *data.glob(f"coco128/labels/*/{picture.stem}.txt")):
-                (folder := tmp_path / name / source.parts[-3]).mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, folder / source.name)
-        images, names = tmp_path / name / "images", [f"class{index}" for index in range(80)]
-        (tmp_path / f"{name}.yaml").write_text(f"train: {images}\nval: {images}\nnc: 80\nnames: {names}\n")
-    environment = os.environ | {
-        "YOLO_OFFLINE": "1",
-        "YOLO_AUTOINSTALL": "0",
-        "YOLOv5_AUTOINSTALL": "false",
-        "YOLO_CONFIG_DIR": str(tmp_path),
-        "YOLOV5_CONFIG_DIR": str(tmp_path),
-        "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-
-    def run(*arguments):
-        command = [*OFFLINE, sys.executable, *arguments]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-3000:]
-        return result.stdout + result.stderr
-
-    return run
+    return python_in(tmp_path, data)
 
 
 def swapped(output):

@@ -9,6 +9,8 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
     "spp": layers.spp,
     "bn_silu": layers.bn_silu,
+    "cbs": layers.cbs,
+    "odd": layers.odd,
     "iou": loss.iou,
     "targets": loss.targets,
     "loss": loss.loss,

@@ -1,13 +1,15 @@
-"""Pooling and BatchNorm + SiLU, forward and backward, in both layouts."""
+"""Pooling, BatchNorm + SiLU and the whole Conv block, forward and backward, in both layouts."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import ops
+from ... import models, ops
+from ...patching import patch
 from ...reference.pool import pool
 from ..case import Case, Contest, Run, Setup, shape_label, tolerance_for
 from ..workload import normalized_shapes
@@ -18,27 +20,31 @@ Layer = Callable[[Tensor], Tensor]
 
 
 def _contest(
-    setup: Setup, shape: tuple[int, ...], fused: Layer, stock: Layer, parameters: list[Tensor], passes: int
+    setup: Setup,
+    shape: tuple[int, ...],
+    fused: Layer,
+    stock: Layer,
+    passes: int,
+    parameters: Sequence[Tensor] = (),
 ) -> Contest:
-    """`passes` is how many times the input's size must be read or written."""
+    """`passes` is how many times the input's size must be read or written. Stock gets each layout."""
     x = torch.randn(shape, device=setup.device).to(setup.dtype)
     incoming = torch.randn_like(fused(x))
-    tensors = {
-        name: (x.clone(memory_format=layout).requires_grad_(), incoming.contiguous(memory_format=layout))
-        for name, layout in LAYOUTS.items()
-    }
 
-    def run(layer: Layer, layout: str) -> Run:
-        x, incoming = tensors[layout]
-        return lambda: (out := layer(x), torch.autograd.grad(out, [x, *parameters], incoming))
+    def run(layer: Layer, layout: torch.memory_format) -> Run:
+        leaf, gradient = (
+            x.clone(memory_format=layout).requires_grad_(),
+            incoming.contiguous(memory_format=layout),
+        )
+        inputs = [leaf, *(layer.parameters() if isinstance(layer, nn.Module) else parameters)]
+        return lambda: (out := layer(leaf), torch.autograd.grad(out, inputs, gradient))
 
-    peers = setup.compiled({"eager": stock})
-    return Contest(
-        ours={layout: run(fused, layout) for layout in LAYOUTS},
-        peers={f"{layout} {name}": run(peer, layout) for name, peer in peers.items() for layout in LAYOUTS},
-        bytes=passes * x.nbytes,
-        tolerance=tolerance_for(setup.dtype),
-    )
+    peers = {}
+    for title, layout in LAYOUTS.items():
+        own = copy.deepcopy(stock).to(memory_format=layout) if isinstance(stock, nn.Module) else stock
+        peers |= {name: run(peer, layout) for name, peer in setup.compiled({f"{title} eager": own}).items()}
+    ours = {title: run(fused, layout) for title, layout in LAYOUTS.items()}
+    return Contest(ours, peers, bytes=passes * x.nbytes, tolerance=tolerance_for(setup.dtype))
 
 
 def _pools(setup: Setup, op: str, fused: Layer, sizes: tuple[int, ...], chained: bool) -> Iterator[Case]:
@@ -50,7 +56,7 @@ def _pools(setup: Setup, op: str, fused: Layer, sizes: tuple[int, ...], chained:
         yield Case(
             op,
             shape_label(shape),
-            functools.partial(_contest, setup, shape, fused, stock, [], 10),
+            functools.partial(_contest, setup, shape, fused, stock, 10),
             (*LAYOUTS,),
         )
 
@@ -71,8 +77,8 @@ def _batch_norm_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
         shape,
         lambda x: ops.batch_norm_act(x, *arguments),
         lambda x: F.silu(F.batch_norm(x, *arguments)),
-        [bn.weight, bn.bias],
         passes=8,
+        parameters=[bn.weight, bn.bias],
     )
 
 
@@ -85,3 +91,32 @@ def bn_silu(setup: Setup) -> Iterator[Case]:
         yield Case(
             "bn_silu", shape_label(shape), functools.partial(_batch_norm_contest, setup, shape), (*LAYOUTS,)
         )
+
+
+def _block_contest(setup: Setup, shape: tuple[int, ...], kernel: int, stride: int) -> Contest:
+    stock = models.Conv(shape[1], stride * shape[1], kernel, stride).to(setup.device)
+    stock.conv.to(setup.dtype)
+    return _contest(setup, shape, patch(copy.deepcopy(stock)), stock, passes=0)
+
+
+def cbs(setup: Setup) -> Iterator[Case]:
+    """One patched Conv by itself, on a map of middling size."""
+    shapes = normalized_shapes(setup)
+    shape = shapes[len(shapes) // 2]
+    for kernel, stride in ((1, 1), (3, 1), (3, 2)):
+        label = f"{shape_label(shape)} {kernel}x{kernel}/{stride}"
+        yield Case("cbs", label, functools.partial(_block_contest, setup, shape, kernel, stride), (*LAYOUTS,))
+
+
+def odd(setup: Setup) -> Iterator[Case]:
+    """Channel counts and sides that fill no register and no tile."""
+    stock_pool = functools.partial(pool, kernel_sizes=(5, 5, 5), chained=True)
+    for channels in (3, 19, 67):
+        shape = setup.batch, channels, setup.size // 16 + 1, setup.size // 16 + 5
+        contests = {
+            "bn_silu": functools.partial(_batch_norm_contest, setup, shape),
+            "sppf": functools.partial(_contest, setup, shape, ops.sppf_pool, stock_pool, 10),
+            "cbs": functools.partial(_block_contest, setup, shape, 3, 1),
+        }
+        for name, contest in contests.items():
+            yield Case("odd", f"{name} {shape_label(shape)}", contest, (*LAYOUTS,))
