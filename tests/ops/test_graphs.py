@@ -38,6 +38,28 @@ def test_keys_and_inference_mode(graphs):
     assert (graphs.captures, graphs.replays) == (2, 4)
 
 
+def test_autocast_does_not_lend_a_graph_its_cached_weights(graphs):
+    run, conv, (x,) = Graphs(), torch.nn.Conv2d(8, 8, 1).to(graphs.device), maps(graphs.device, 5)
+    for _ in range(2):
+        with torch.autocast(graphs.device.type, torch.bfloat16):
+            assert_same_bits([run(conv, x) for _ in range(3)], [conv(x)] * 3)
+        conv.weight.data.mul_(2)
+    assert graphs.replays == 4
+
+
+def test_deterministic_mode_adds_no_fills_to_a_graph(graphs):
+    run, is_filling = Graphs(), []
+    for x in maps(graphs.device, 5, 5, 6):
+        run(lambda x: is_filling.append(torch.utils.deterministic.fill_uninitialized_memory) or x * 2, x)
+    assert is_filling == [True, True, False, True]
+
+
+def test_the_pool_starts_anew_for_a_larger_graph(graphs):
+    run = Graphs()
+    counts = [run(work, x) and len(run.recordings) for x in maps(graphs.device, 9, 6, 6, 7, 7, 9, 6, 7)]
+    assert counts == [0, 0, 1, 1, 1, 1, 2, 3]
+
+
 def test_threads_on_their_own_streams(graphs):
     run, inputs = Graphs(), maps(graphs.device, *[8, 7, 6] * 12)
     expected = [work(x) for x in inputs]

@@ -39,6 +39,17 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _unfilled() -> Iterator[None]:
+    """Deterministic mode, which upstream turns on, would record a fill of every map that a kernel writes."""
+    was_filling = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_fill_uninitialized_memory(was_filling)
+
+
 class Pool:
     """Graphs that take turns in the same memory, and the fixed tensors through which they are fed and read.
 
@@ -70,7 +81,7 @@ class Pool:
         kind = self.device.type
         # Autocast's cache would hand the graph a weight's old cast, which is then freed.
         uncached = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)
-        with EXCLUSIVE, _uncollected(), cuda.device(self.device), uncached:
+        with EXCLUSIVE, _uncollected(), _unfilled(), cuda.device(self.device), uncached:
             cuda.empty_cache()
             before, graph = cuda.memory_reserved(self.device), cuda.CUDAGraph()
             # A failed capture does not restore the stream itself. In the default error mode, a data loader's
