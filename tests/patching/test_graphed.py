@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import yolo_kernels as yk
-from tests.support.twins import Twins, assert_agree, batch, small_detector
+from tests.support.twins import TWO_LEVELS, Twins, assert_agree, batch, small_detector
 from yolo_kernels.ops import graphs as limits
 
 
@@ -210,6 +210,11 @@ def test_any_other_loss_runs_after_the_graphs(graphs):
     assert [twins.step(rows=rows) for rows in (3, 4, 90)] == [False, True, True]
 
 
+def test_a_loss_that_leaves_a_level_out_gives_its_weights_no_gradient(graphs):
+    twins = Twins(small_detector(graphs.device), make_loss=lambda _: lambda levels, _: (levels[0].mean(), 0))
+    assert twins.steps(3) == [False] * 3
+
+
 def test_a_learnt_tensor_that_the_model_does_not_list(graphs):
     class Scale(nn.Module):
         def __init__(self):
@@ -227,7 +232,9 @@ def test_a_learnt_tensor_that_the_model_does_not_list(graphs):
 
 
 def test_an_unused_parameter_gets_no_gradient(graphs):
-    model = small_detector(graphs.device)
+    head = copy.deepcopy(TWO_LEVELS["head"])
+    head.insert(-1, [-1, 1, "Conv", [8, 1]])  # which nothing reads
+    model = yk.patch(yk.models.build(TWO_LEVELS | {"head": head}).to(graphs.device))
     model.spare = nn.Parameter(torch.ones(3, device=graphs.device))
     assert Twins(model).steps(3) == [False, True, True]
 
@@ -246,6 +253,14 @@ def test_two_forwards_before_a_backward(warm, order):
         for loss in [learner.forward(*inputs)[0] for inputs in batches][::order]:
             loss.backward()
     assert "awaits its backward" in warm.graphed.forward.obstacle
+    assert warm.step()
+
+
+def test_two_losses_in_one_backward_add_to_earlier_gradients(warm):
+    warm.step(update=False)
+    batches = batch(warm.device), batch(warm.device)
+    for learner in warm.both:
+        sum(learner.forward(*inputs)[0] for inputs in batches).backward()
     assert warm.step()
 
 

@@ -1,6 +1,7 @@
 """A model's forward and backward passes as two CUDA graphs, behind one node of autograd's graph."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -77,17 +78,18 @@ class _Passes:
             leaves = _leaves_behind(roots)
             if not leaves or not leaves <= set(aliases.values()):
                 raise Uncapturable("a tensor that is no parameter of the model needs a gradient")
-            self.parameters = [parameter for parameter, alias in aliases.items() if alias in leaves]
-            # The aliases keep the weights' memory, even if the model moves between a forward and a backward.
-            self._aliases = [aliases[parameter] for parameter in self.parameters]
             self._incoming = pool.fixed("incoming", roots)
-            self._gradients = pool.fixed("gradient", self.parameters)
+            places = dict(zip(aliases, pool.fixed("gradient", list(aliases)), strict=True))
+
+            def backward() -> list[nn.Parameter]:
+                found = torch.autograd.grad(roots, list(aliases.values()), self._incoming, allow_unused=True)
+                used = {key: value for key, value in zip(aliases, found, strict=True) if value is not None}
+                _copy_all([places[parameter] for parameter in used], list(used.values()))
+                return list(used)
+
             with torch.autocast(pool.device.type, enabled=False):
-                self._backward, _ = pool.capture(
-                    lambda: _copy_all(
-                        self._gradients, torch.autograd.grad(roots, self._aliases, self._incoming)
-                    )
-                )
+                self._backward, self.parameters = pool.capture(backward)
+        self._gradients = [places[parameter] for parameter in self.parameters]
 
     def backward(self, incoming: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """The parameters' gradients for autograd to take, in a few launches, where no replay writes."""
@@ -118,8 +120,8 @@ class _Passes:
 class _Turn:
     """Lives from a forward pass until its backward pass, or until its results are dropped."""
 
-    def __init__(self, passes: _Passes, buffers: Sequence[Tensor]) -> None:
-        self.passes, self.buffers, self.versions = passes, buffers, self.current_versions(passes)
+    def __init__(self, passes: _Passes, read: Sequence[Tensor]) -> None:
+        self.passes, self.read, self.versions = passes, read, self.current_versions(passes)
 
     @staticmethod
     def current_versions(passes: _Passes) -> list[int]:
@@ -168,6 +170,7 @@ class TrainingGraphs:
             for name, parameter in module._parameters.items()
             if parameter is not None and parameter.requires_grad
         ]
+        # A graph keeps nothing alive, and the model might move between a forward and a backward pass.
         self._read = [tensor.detach() for tensor in (*model.buffers(), *model.parameters())]
         self._turn: Callable[[], _Turn | None] = lambda: None
 
@@ -189,18 +192,26 @@ class TrainingGraphs:
         return pytree.tree_unflatten(outputs, passes.forward.nesting)
 
     def _watched(self, results: Any, signature: Signature) -> Any:
-        """A shape is warm only once its backward kernels have run too."""
-        watcher = weakref.ref(self.recordings)  # results that are kept must not keep the graphs' memory
+        """A shape is warm once its backward kernels have run too.
 
-        def note(_: Tensor) -> None:
-            if (recordings := watcher()) is not None:
-                recordings.note_warm(signature)
-                if torch._C._autograd._get_current_graph_task_keep_graph():
-                    recordings.give_up("the backward pass retains its graph")
-
+        It never is if the loss leaves a result out, since a graph would turn absent gradients into zeros.
+        """
         leaves = pytree.tree_leaves(results)
         if not all(isinstance(leaf, Tensor) for leaf in leaves):
             self.recordings.give_up("the model returns more than tensors")
-        elif roots := [leaf for leaf in leaves if leaf.grad_fn is not None]:
-            roots[0].register_hook(note)
+            return results
+        roots = {index: leaf for index, leaf in enumerate(leaves) if leaf.grad_fn is not None}
+        awaited = set(roots)
+        watcher = weakref.ref(self.recordings)  # results that are kept must not keep the graphs' memory
+
+        def note(index: int, gradient: Tensor | None) -> None:
+            if gradient is not None and (recordings := watcher()) is not None:
+                awaited.discard(index)
+                if torch._C._autograd._get_current_graph_task_keep_graph():
+                    recordings.give_up("the backward pass retains its graph")
+                elif not awaited:
+                    recordings.note_warm(signature)
+
+        for index, root in roots.items():
+            root.register_hook(functools.partial(note, index))
         return results
