@@ -10,16 +10,18 @@ from torch import nn
 
 import yolo_kernels as yk
 from tests.support.twins import TWO_LEVELS, Twins, assert_agree, batch
+from yolo_kernels.bench import upstream
 from yolo_kernels.patching.swaps import model as swap
 from yolo_kernels.patching.swaps import verdicts
 
 
 @pytest.fixture
-def model(upstream, graphs, monkeypatch):
-    module = upstream("models.yolo")
-    model = module.Model(copy.deepcopy(TWO_LEVELS)).to(graphs.device)
+def model(graphs, monkeypatch):
+    """Upstream's model or, on a machine that lacks it, ours in its place."""
+    module = upstream.load("models.yolo") if upstream.is_installed() else yk.models.model
+    model = module.DetectionModel(copy.deepcopy(TWO_LEVELS)).to(graphs.device)
     model.hyp = yk.models.build(TWO_LEVELS).hyp
-    for kind in (module.BaseModel, module.DetectionModel):
+    for kind in {getattr(module, "BaseModel", type(model)), type(model)}:
         monkeypatch.setattr(kind, "forward", kind.forward)  # so that the swap is undone
     monkeypatch.setattr(verdicts, "_told", set())
     swap.install(module)
@@ -47,7 +49,10 @@ def test_multi_scale_training_with_accumulation(scripts, graphs, capsys):
     for index, side in enumerate([64, 32, 48] * 3):
         scripts.steps(1, side=side, rows=40 * index, update=index % 2, precision=torch.bfloat16)
     assert (graphs.captures, graphs.replays) == (6, 12)
-    assert capsys.readouterr().err.count("CUDA graphs: replaying") == 1
+    assert capsys.readouterr().err.splitlines() == [
+        "yolo_kernels: model: swapped 11 Conv, 1 C3, 1 Bottleneck, 1 SPPF, 1 Concat, 1 Detect; left nothing",
+        "yolo_kernels: CUDA graphs: replaying the model's forward and backward passes",
+    ]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -96,7 +101,7 @@ def test_the_graphs_end_with_the_model(model, graphs):
     results = []
     for _ in range(3):
         results.append(model(images))
-        results[-1][0].sum().backward()
+        sum(level.sum() for level in results[-1]).backward()
     assert_agree(results[0], results[2])
     assert graphs.replays == 4
     pool = weakref.ref(vars(model)[swap._GRAPHS].graphs.recordings._pool)

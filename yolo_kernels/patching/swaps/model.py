@@ -13,15 +13,16 @@ from torch import Tensor, nn
 
 from ...ops.dispatch import is_traced
 from .. import head_scoring, layout
-from ..detector import METHOD, is_detector
+from ..detector import METHOD, is_detector, traced
 from ..model_graphs import ModelGraphs, call_obstacle
 from ..switching import patch
-from ..wrapping import Function, is_switched_on
+from ..wrapping import Function, has_hooks, is_switched_on
 from .verdicts import tell
 
 _GRAPHS = "_yolo_kernels_graphs"
 
 _seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # a model that the script then unpatches stays so
+_untold: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _summary(model: nn.Module) -> str:
@@ -30,12 +31,28 @@ def _summary(model: nn.Module) -> str:
         for block in model.modules()
         if block is not model and not type(block).__module__.startswith("torch.")
     ]
+    stages = traced(model).stages if is_detector(model) else []
+    planned = {
+        block for stage in stages if stage.plan for layer in stage.layers for block in layer.module.modules()
+    }
+    swapped = planned | set(filter(is_switched_on, blocks))
 
-    def listing(switched: bool) -> str:
-        counts = Counter(type(block).__name__ for block in blocks if is_switched_on(block) == switched)
+    def listing(is_swapped: bool) -> str:
+        counts = Counter(type(block).__name__ for block in blocks if (block in swapped) == is_swapped)
         return ", ".join(f"{count} {name}" for name, count in counts.items()) or "nothing"
 
     return f"swapped {listing(True)}; left {listing(False)}"
+
+
+def _patch_once(model: nn.Module) -> None:
+    if model not in _seen:
+        _seen.add(model)
+        _untold.add(patch(model))
+        if any(map(has_hooks, model.modules())):
+            return  # upstream counts FLOPs through hooks, which are gone by the next call
+    if model in _untold:
+        _untold.remove(model)
+        tell("model", _summary(model))
 
 
 def _unknown_code(model: nn.Module, forward: Function) -> str | None:
@@ -74,9 +91,8 @@ def _patching_first(forward: Function) -> Function:
     @functools.wraps(forward)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # DataParallel makes new replicas for every step. They share their original's switches.
-        if args and not is_traced(args[0]) and self not in _seen and "_is_replica" not in vars(self):
-            _seen.add(self)
-            tell("model", _summary(patch(self)))
+        if args and not is_traced(args[0]) and "_is_replica" not in vars(self):
+            _patch_once(self)
         if len(args) == 1 and not kwargs and _is_training_step(self, args[0]):
             return _graphed(self, forward, args[0])
         return forward(self, *args, **kwargs)
