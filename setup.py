@@ -38,7 +38,7 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # Elsewhere, a fused multiply-add could make two devices take different branches.
-CONTRACTED_SOURCES = ("batch_norm_act", "convolution")  # the starts of their names
+CONTRACTED_SOURCES = ("batch_norm_act", "convolution", "head_loss")  # the starts of their names
 
 DEFAULT_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0 10.0 12.0"
 

@@ -13,7 +13,7 @@ template <>
 struct type_caster<yk::Tensor> {
   PYBIND11_TYPE_CASTER(yk::Tensor, const_name("torch.Tensor | None"));
 
-  static inline handle data_ptr, dtype, shape, stride, dtypes[3];
+  static inline handle data_ptr, dtype, shape, stride, storage, nbytes, offset, itemsize, is_neg, dtypes[3];
 
   // The references are kept for the life of the process.
   static void initialize() {
@@ -21,6 +21,11 @@ struct type_caster<yk::Tensor> {
     dtype = PyUnicode_InternFromString("dtype");
     shape = PyUnicode_InternFromString("shape");
     stride = PyUnicode_InternFromString("stride");
+    storage = PyUnicode_InternFromString("untyped_storage");
+    nbytes = PyUnicode_InternFromString("nbytes");
+    offset = PyUnicode_InternFromString("storage_offset");
+    itemsize = PyUnicode_InternFromString("itemsize");
+    is_neg = PyUnicode_InternFromString("is_neg");
     int index = 0;
     for (const char* name : {"float32", "float16", "bfloat16"}) {
       dtypes[index++] = object(module_::import("torch").attr(name)).release();
@@ -41,7 +46,20 @@ struct type_caster<yk::Tensor> {
       value.shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes.ptr(), axis));
       value.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(steps.ptr(), axis));
     }
+    if (value.elements() > 0) check_memory(tensor);
     return true;
+  }
+
+  // Sharding and offloading free a tensor's storage and leave its shape.
+  void check_memory(handle tensor) const {
+    int64_t end = call(tensor, offset).cast<int64_t>() + 1;
+    for (int axis = 0; axis < value.rank; ++axis) end += (value.shape[axis] - 1) * value.stride[axis];
+    const int64_t bytes = end * tensor.attr(itemsize).cast<int64_t>();
+    if (!value || bytes > call(call(tensor, storage), nbytes).cast<int64_t>()) {
+      throw value_error("a tensor's storage has been freed, or is smaller than its shape needs");
+    }
+    if (call(tensor, is_neg).ptr() == Py_True)
+      throw value_error("a tensor is lazily negated: use resolve_neg()");
   }
 
   static object call(handle self, handle method) {
@@ -119,9 +137,8 @@ void bind_detection(py::module_ module, BoxIouForward* box_iou_forward, BoxIouBa
            matching.status = status.as<int64_t>();
            build_targets(matching, true, stream);
          });
-  module.def("loss_workspace_bytes", [](Tensors predictions, T targets, T anchors) {
-    return Loss(predictions, targets, anchors, {}, {}).workspace_bytes;
-  });
+  module.def("loss_workspace_terms",
+             [] { return std::tuple(Loss::kBytesPerCell, Loss::kBytesPerPair, Loss::kBytesPerLevel); });
   define(module, "loss_forward",
          [=](Tensors predictions, T targets, T anchors, const LossOptions& options, T workspace, T balance,
              T total, T parts, T status, Stream stream) {
@@ -134,6 +151,27 @@ void bind_detection(py::module_ module, BoxIouForward* box_iou_forward, BoxIouBa
              Tensors gradients, Stream stream) {
            loss_backward(Loss(predictions, targets, anchors, options, workspace), grad_loss,
                          Levels(gradients), stream);
+         });
+}
+
+void bind_head_loss(py::module_ module, HeadLossForward* forward, HeadLossScratchBytes* scratch_bytes,
+                    HeadLossBackward* backward) {
+  define(module, "head_loss_forward",
+         [=](const HeadTensors& head, T targets, T anchors, const LossOptions& options, T workspace,
+             T balance, T total, T parts, T status, Stream stream) {
+           HeadLoss loss(head, targets, anchors, options, workspace);
+           loss.matching.status = status.as<int64_t>();
+           forward(loss, balance, total, parts, stream);
+         });
+  module.def("head_loss_scratch_bytes",
+             [=](const HeadTensors& head, T targets, T anchors, const LossOptions& options, T workspace) {
+               return scratch_bytes(HeadLoss(head, targets, anchors, options, workspace));
+             });
+  define(module, "head_loss_backward",
+         [=](const HeadTensors& head, T targets, T anchors, const LossOptions& options, T workspace,
+             T grad_loss, const HeadTensors& gradients, T scratch, Stream stream) {
+           backward(HeadLoss(head, targets, anchors, options, workspace), grad_loss, Head(gradients), scratch,
+                    stream);
          });
 }
 
@@ -164,9 +202,11 @@ void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
 }  // namespace
 }  // namespace yk
 
-#define YK_BIND_DETECTION(name)                                                              \
-  bind_detection(module.def_submodule(#name), name::box_iou_forward, name::box_iou_backward, \
-                 name::build_targets, name::loss_forward, name::loss_backward);              \
+#define YK_BIND_DETECTION(name)                                                                       \
+  bind_detection(module.def_submodule(#name), name::box_iou_forward, name::box_iou_backward,          \
+                 name::build_targets, name::loss_forward, name::loss_backward);                       \
+  bind_head_loss(module.def_submodule(#name), name::head_loss_forward, name::head_loss_scratch_bytes, \
+                 name::head_loss_backward);                                                           \
   bind_inference(module.def_submodule(#name), name::decode, name::nms_workspace_bytes, name::nms)
 #define YK_BIND_CPU(name)                                                                       \
   YK_BIND_DETECTION(name);                                                                      \

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "math/activation.h"
-#include "math/loss.h"
+#include "math/head_loss.h"
 #include "math/nms.h"
 
 namespace yk {
@@ -24,6 +24,14 @@ using BuildTargets = void(const Matching&, bool pad, Stream);
 // `loss`, `parts`, `balance` and `grad_loss` are contiguous float32. Gradients are dense, in any axis order.
 using LossForward = void(const Loss&, const Tensor& balance, const Tensor& loss, const Tensor& parts, Stream);
 using LossBackward = void(const Loss&, const Tensor& grad_loss, const Levels& gradients, Stream);
+
+// Backward needs a scratch buffer, whose size the CPU reads off the filled workspace and a GPU off the
+// shapes. The gradient of a level's features is optional, dense, and in their layout.
+using HeadLossForward = void(const HeadLoss&, const Tensor& balance, const Tensor& loss, const Tensor& parts,
+                             Stream);
+using HeadLossScratchBytes = int64_t(const HeadLoss&);
+using HeadLossBackward = void(const HeadLoss&, const Tensor& grad_loss, const Head& gradients,
+                              const Tensor& scratch, Stream);
 
 // `decoded` is contiguous (images, rows, channels), in the logits' dtype or float32. `copies` is optional:
 // a contiguous tensor per level, for the logits themselves.
@@ -64,14 +72,17 @@ using PoolForward = void(const Tensor& x, const Tensor& out, const Tensor& posit
 using PoolBackward = void(const Tensor& grad_out, const Tensor& grad_x, const Tensor& positions,
                           bool channels_last, const std::vector<int>& kernel_sizes, bool chained);
 
-#define YK_DETECTION_KERNELS             \
-  BoxIouForward box_iou_forward;         \
-  BoxIouBackward box_iou_backward;       \
-  BuildTargets build_targets;            \
-  LossForward loss_forward;              \
-  LossBackward loss_backward;            \
-  Decode decode;                         \
-  NmsWorkspaceBytes nms_workspace_bytes; \
+#define YK_DETECTION_KERNELS                    \
+  BoxIouForward box_iou_forward;                \
+  BoxIouBackward box_iou_backward;              \
+  BuildTargets build_targets;                   \
+  LossForward loss_forward;                     \
+  LossBackward loss_backward;                   \
+  HeadLossForward head_loss_forward;            \
+  HeadLossScratchBytes head_loss_scratch_bytes; \
+  HeadLossBackward head_loss_backward;          \
+  Decode decode;                                \
+  NmsWorkspaceBytes nms_workspace_bytes;        \
   Suppress nms;
 
 #define YK_LAYER_KERNELS                 \

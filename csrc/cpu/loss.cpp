@@ -1,5 +1,6 @@
-// The passes of math/loss.h. Lanes hold matches for the boxes, classes for the class loss, and cells along
-// a row for objectness. The time goes on memory: one cache line read per cell, and the gradient written.
+// The passes of math/loss.h, on logits in memory, where the time goes: one cache line read per cell, and the
+// gradient written.
+#include "cpu/loss_steps.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "cpu/vector.h"
@@ -21,40 +22,6 @@ YK_INLINE void prefetch_match(const Loss& loss, int level, const Tensor& tensor,
     prefetch(cell + c);
 }
 
-// Scores one register of matches, which starts at `first_slot`.
-template <class Element>
-void score_matches(const Loss& loss, int level, int first_slot, int count, Parts<double>& sums) {
-  const Tensor& logits = loss.logits.at[level];
-  const int64_t step = logits.stride[4];
-  Box<Vector> box_logits{}, targets{};
-  Vector anchors[2] = {}, class_sum{};
-  for (int lane = 0; lane < count; ++lane) {
-    const int slot = first_slot + lane;
-    prefetch_match<Element>(loss, level, logits, slot);
-    const MatchIndex& index = loss.matching.indices[slot];
-    const Element* cell = logits.as<Element>() + offset_of(logits, index);
-    for (int i = 0; i < 4; ++i) {
-      box_logits.at[i][lane] = read(cell + i * step);
-      targets.at[i][lane] = loss.matching.boxes[slot].at[i];
-    }
-    for (int axis = 0; axis < 2; ++axis)
-      anchors[axis][lane] = loss.matching.anchor_size(level, index.anchor, axis);
-    for_each_vector(0, loss.scored_classes(), [&](int64_t first, int classes) YK_LAMBDA {
-      const Vector logit = load_strided(cell + (kFirstClass + first) * step, step, classes);
-      const Vector class_ids = lane_numbers() + static_cast<float>(first);
-      class_sum += first_lanes(loss.class_term(logit, class_ids, slot).loss, classes);
-    });
-  }
-  const Iou<Vector> iou = loss.box_term(box_logits, anchors, targets);
-  for (int lane = 0; lane < count; ++lane) {
-    MatchScore& score = loss.scores[first_slot + lane];
-    score.iou = iou.value[lane];
-    for (int i = 0; i < 4; ++i) score.gradient.at[i] = iou.gradient.at[i][lane];
-  }
-  sums.box += sum_of(first_lanes(1.0f - iou.value, count));
-  sums.classes += sum_of(class_sum);
-}
-
 // The objectness loss of one anchor's grid in one image. The logits are first gathered where their
 // gradients will go, in a loop with nothing else in it, so that many cache misses are in flight at once.
 template <class Element>
@@ -73,24 +40,7 @@ double score_grid(const Loss& loss, int level, int image, int anchor) {
       values[first + y * width + x] = read(logit);
     }
   }
-
-  constexpr int64_t kCellsPerSum = 1024;
-  double total = 0;
-  for (int64_t begin = first, end = first + height * width; begin < end; begin += kCellsPerSum) {
-    Vector sum{};
-    for_each_vector(begin, std::min(begin + kCellsPerSum, end), [&](int64_t cell, int count) YK_LAMBDA {
-      Vector target{};
-      for (unsigned bits = lane_bits(load_lanes<Ints>(loss.heads + cell, count) != 0); bits;
-           bits &= bits - 1) {
-        target[__builtin_ctz(bits)] = loss.settle_cell(cell + __builtin_ctz(bits));
-      }
-      const Bce<Vector> term = loss.objectness_term(load(values + cell, count), target);
-      store(values + cell, term.gradient, count);
-      sum += first_lanes(term.loss, count);
-    });
-    total += sum_of(sum);
-  }
-  return total;
+  return score_cells(loss, first, first + height * width);
 }
 
 // Adds up what body(task, sums) gives for each task, in an order that the threads cannot change.
@@ -98,26 +48,26 @@ template <class Body>
 void accumulate(int64_t tasks, int64_t elements, Parts<double>& total, Body body) {
   std::vector<Parts<double>> sums(tasks);
   parallel_for(tasks, threads_for(elements), [&](int64_t task) { body(task, sums[task]); });
-  for (const Parts<double>& sum : sums) {
-    total = {total.box + sum.box, total.objectness + sum.objectness, total.classes + sum.classes};
-  }
+  for (const Parts<double>& sum : sums) total += sum;
 }
 
 template <class Element>
 Parts<double> score_level(const Loss& loss, int level) {
   const Matching& matching = loss.matching;
   const int matches = matching.counts[level], first_slot = matching.slot(level, 0);
+  const Tensor& logits = loss.logits.at[level];
   Parts<double> total = {};
   accumulate(ceil_div(matches, kLanes), matches * (loss.scored_classes() + int64_t{32}), total,
              [&](int64_t task, Parts<double>& sums) {
                const int first = task * kLanes;
-               score_matches<Element>(loss, level, first_slot + first, std::min(kLanes, matches - first),
-                                      sums);
+               sums = score_matches(
+                   loss, level, std::min(kLanes, matches - first), logits.stride[4], [&](int lane) YK_LAMBDA {
+                     const int slot = first_slot + first + lane;
+                     prefetch_match<Element>(loss, level, logits, slot);
+                     return std::pair(slot, logits.as<Element>() + offset_of(logits, matching.indices[slot]));
+                   });
              });
-  std::fill_n(loss.heads + loss.first_cell[level], loss.cells(level), 0);
-  for (int slot = first_slot; slot < first_slot + matches; ++slot) {
-    loss.scores[slot].next = std::exchange(loss.heads[loss.cell_of(level, matching.indices[slot])], slot + 1);
-  }
+  link_matches(loss, level);
   accumulate(int64_t{matching.rule.images} * matching.anchors, 4 * loss.cells(level), total,
              [&](int64_t grid, Parts<double>& sums) {
                sums.objectness =
@@ -181,10 +131,8 @@ void write_objectness(const Loss& loss, int level, const Tensor& gradient, float
 }
 
 template <class Element>
-void write_matches(const Loss& loss, int level, const Tensor& gradient, float grad_loss) {
+void write_matches(const Loss& loss, int level, const Tensor& gradient, Parts<float> weight) {
   const Tensor& logits = loss.logits.at[level];
-  const float box_weight = grad_loss * loss.weights[level].box;
-  const float class_weight = grad_loss * loss.weights[level].classes;
   const int64_t matches = loss.matching.counts[level], step = logits.stride[4], out_step = gradient.stride[4];
   parallel_for(matches, threads_for(matches * loss.scored_classes()), [&](int64_t match) {
     const int slot = loss.matching.slot(level, match);
@@ -193,12 +141,7 @@ void write_matches(const Loss& loss, int level, const Tensor& gradient, float gr
     if (!loss.is_head(level, slot)) return;
     const Element* from = logits.as<Element>() + offset_of(logits, loss.matching.indices[slot]);
     Element* to = gradient.as<Element>() + offset_of(gradient, loss.matching.indices[slot]);
-    for (int i = 0; i < 4; ++i) write(to + i * out_step, box_weight * loss.box_gradient(slot, i));
-    for_each_vector(0, loss.scored_classes(), [&](int64_t first, int count) YK_LAMBDA {
-      const Vector logit = load_strided(from + (kFirstClass + first) * step, step, count);
-      const Vector sum = loss.class_gradient(logit, lane_numbers() + static_cast<float>(first), slot);
-      store_strided(to + (kFirstClass + first) * out_step, out_step, class_weight * sum, count);
-    });
+    write_cell_gradient(loss, slot, weight, from, step, to, out_step);
   });
 }
 
@@ -217,12 +160,12 @@ void loss_forward(const Loss& loss, const Tensor& balance, const Tensor& total, 
 }
 
 void loss_backward(const Loss& loss, const Tensor& grad_loss, const Levels& gradients, Stream) {
-  const float incoming = *grad_loss.as<float>();
   for (int level = 0; level < loss.matching.levels; ++level) {
     const Tensor& gradient = gradients.at[level];
+    const Parts<float> weight = loss.scaled_weights(level, *grad_loss.as<float>());
     with_element_type(gradient.dtype, [&](auto element) {
-      write_objectness<decltype(element)>(loss, level, gradient, incoming * loss.weights[level].objectness);
-      write_matches<decltype(element)>(loss, level, gradient, incoming);
+      write_objectness<decltype(element)>(loss, level, gradient, weight.objectness);
+      write_matches<decltype(element)>(loss, level, gradient, weight);
     });
   }
 }

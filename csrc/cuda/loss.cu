@@ -1,6 +1,6 @@
 // The passes of math/loss.h: five launches forward and two backward, for all levels at once, with one row
 // of blocks per level. Grids depend on shapes alone; the number of matches is read on the device.
-#include "cuda/launch.cuh"
+#include "cuda/loss_steps.cuh"
 
 namespace yk::cuda {
 namespace {
@@ -36,10 +36,6 @@ __device__ int64_t objectness_offset(const Tensor& level, unsigned n) {
   return offset;
 }
 
-__device__ Parts<float>& partial_sum(const Loss& loss, int level, int block) {
-  return loss.partial_sums[level * Loss::kPartialSums + block];
-}
-
 // For the boxes a thread owns a match; for the classes a warp does, so that it reads the logits together.
 __global__ void score_matches_kernel(const __grid_constant__ Loss loss) {
   const int level = blockIdx.y, matches = loss.matching.counts[level];
@@ -52,12 +48,7 @@ __global__ void score_matches_kernel(const __grid_constant__ Loss loss) {
     Box<float> box_logits;
     for (int i = 0; i < 4; ++i)
       box_logits.at[i] = logits.get(offset_of(logits, index) + i * logits.stride[4]);
-    const float anchor[2] = {loss.matching.anchor_size(level, index.anchor, 0),
-                             loss.matching.anchor_size(level, index.anchor, 1)};
-    const Iou<float> iou = loss.box_term(box_logits, anchor, loss.matching.boxes[slot]);
-    loss.scores[slot] = {iou.gradient, iou.value,
-                         atomicExch(&loss.heads[loss.cell_of(level, index)], slot + 1)};
-    box_sum += 1 - iou.value;
+    box_sum += score_box(loss, level, slot, box_logits);
   }
 
   for (int64_t match = thread_index() / kWarp; match < matches; match += thread_count() / kWarp) {
@@ -69,9 +60,7 @@ __global__ void score_matches_kernel(const __grid_constant__ Loss loss) {
     }
   }
 
-  box_sum = block_sum(box_sum);
-  class_sum = block_sum(class_sum);
-  if (threadIdx.x == 0) partial_sum(loss, level, blockIdx.x) = {box_sum, 0, class_sum};
+  keep_match_sums(loss, box_sum, class_sum);
 }
 
 // A thread owns a cell, and with it the cell's list.
@@ -80,14 +69,9 @@ __global__ void score_cells_kernel(const __grid_constant__ Loss loss) {
   const Tensor& logits = loss.logits.at[level];
   float sum = 0;
   for (int64_t n = thread_index(); n < loss.cells(level); n += thread_count()) {
-    const int64_t cell = loss.first_cell[level] + n;
-    const float logit = logits.get(objectness_offset(logits, n));
-    const Bce<float> term = loss.objectness_term(logit, loss.settle_cell(cell));
-    loss.objectness_gradients[cell] = term.gradient;
-    sum += term.loss;
+    sum += score_cell(loss, loss.first_cell[level] + n, logits.get(objectness_offset(logits, n)));
   }
-  sum = block_sum(sum);
-  if (threadIdx.x == 0) partial_sum(loss, level, blockIdx.x).objectness = sum;
+  keep_objectness_sum(loss, sum);
 }
 
 // One block, in which a warp owns a level's partial sums.
@@ -114,9 +98,7 @@ __global__ void gradient_kernel(const __grid_constant__ Loss loss, const __grid_
                                 const float* grad_loss) {
   const int level = blockIdx.y, lane = threadIdx.x % kWarp, matches = loss.matching.counts[level];
   const Tensor &logits = loss.logits.at[level], &gradient = gradients.at[level];
-  const Parts<float> weight = {*grad_loss * loss.weights[level].box,
-                               *grad_loss * loss.weights[level].objectness,
-                               *grad_loss * loss.weights[level].classes};
+  const Parts<float> weight = loss.scaled_weights(level, *grad_loss);
 
   for (int64_t n = thread_index(); n < loss.cells(level); n += thread_count()) {
     gradient.set(objectness_offset(gradient, n),
@@ -146,15 +128,24 @@ unsigned blocks_per_level(const Loss& loss) {
 
 }  // namespace
 
+void start_loss(const Loss& loss, Stream stream) {
+  clear({{loss.heads}, {loss.first_cell[loss.matching.levels] * int64_t{sizeof *loss.heads}}}, 1, stream);
+  build_targets(loss.matching, false, stream);
+}
+
+void finish_loss(const Loss& loss, int blocks, const Tensor& balance, const Tensor& total,
+                 const Tensor& parts, Stream stream) {
+  launch(finish_kernel, 1, 1, stream, loss, blocks, balance.as<float>(), total.as<float>(),
+         parts.as<float>());
+}
+
 void loss_forward(const Loss& loss, const Tensor& balance, const Tensor& total, const Tensor& parts,
                   Stream stream) {
   const int levels = loss.matching.levels, blocks = blocks_per_level(loss);
-  clear({{loss.heads}, {loss.first_cell[levels] * int64_t{sizeof *loss.heads}}}, 1, stream);
-  build_targets(loss.matching, false, stream);
+  start_loss(loss, stream);
   launch(score_matches_kernel, blocks, levels, stream, loss);
   launch(score_cells_kernel, blocks, levels, stream, loss);
-  launch(finish_kernel, 1, 1, stream, loss, blocks, balance.as<float>(), total.as<float>(),
-         parts.as<float>());
+  finish_loss(loss, blocks, balance, total, parts, stream);
 }
 
 void loss_backward(const Loss& loss, const Tensor& grad_loss, const Levels& gradients, Stream stream) {

@@ -47,6 +47,17 @@ struct BFloat16 {
 YK_INLINE float read(const float* from) { return *from; }
 YK_INLINE void write(float* to, float value) { *to = value; }
 
+#ifdef __CUDA_ARCH__  // one instruction each, in place of a dozen
+YK_INLINE float read(const Float16* from) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(from->bits));
+  return value;
+}
+YK_INLINE void write(Float16* to, float value) {
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to->bits) : "f"(value));
+}
+#endif
+
 template <class Half>
 YK_INLINE float read(const Half* from) {
   return Half::template widen<float>(from->bits);

@@ -6,6 +6,8 @@
 // box and class gradients of the whole list. Sums follow the sorted lists, so they need no float atomics.
 #pragma once
 
+#include <stdexcept>
+
 #include "math/bce.h"
 #include "math/decode.h"
 #include "math/matching.h"
@@ -27,6 +29,10 @@ struct LossOptions {
 template <class T>
 struct Parts {
   T box, objectness, classes;
+
+  YK_INLINE void operator+=(const Parts& other) {
+    box += other.box, objectness += other.objectness, classes += other.classes;
+  }
 };
 
 // (images, anchors, height, width, 5 + classes) with any strides, per level.
@@ -50,8 +56,35 @@ struct MatchScore {
   int32_t next;  // a link: the next match's slot plus one, or zero
 };
 
+// Hands out arrays from a buffer of bytes. Without a buffer, it only adds up their sizes.
+class Arena {
+ public:
+  static constexpr int kAlignment = 64;
+
+  explicit Arena(const Tensor& buffer) : buffer_(buffer) {}
+
+  template <class Element>
+  void carve(Element*& array, int64_t count) {
+    array = buffer_ ? reinterpret_cast<Element*>(buffer_.as<char>() + bytes_) : nullptr;
+    bytes_ += ceil_div(count * sizeof(Element), kAlignment) * kAlignment;
+    if (buffer_ && bytes_ > buffer_.elements()) throw std::length_error("a kernel's workspace is too small");
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  Tensor buffer_;
+  int64_t bytes_ = 0;
+};
+
 struct Loss {
   static constexpr int kPartialSums = 512;  // per level
+
+  // The workspace is bounded by a sum of these, so that Python can size it from symbolic shapes too.
+  static constexpr int kBytesPerCell = sizeof(int32_t) + sizeof(float);
+  static constexpr int kBytesPerPair =  // of a target and an anchor
+      kNeighbours * (sizeof(MatchScore) + sizeof(MatchIndex) + sizeof(Box<float>));
+  static constexpr int kBytesPerLevel = kPartialSums * sizeof(Parts<float>) + 10 * Arena::kAlignment;
 
   Matching matching;
   Levels logits;
@@ -64,7 +97,6 @@ struct Loss {
   MatchScore* scores;           // per slot
   Parts<float>* partial_sums;
   Parts<float>* weights;  // per level, the derivative of the loss with respect to each sum
-  int64_t workspace_bytes = 0;
 
   Loss(const std::vector<Tensor>& predictions, const Tensor& targets, const Tensor& anchors,
        const LossOptions& options, const Tensor& workspace)
@@ -78,14 +110,15 @@ struct Loss {
     for (int level = 0; level < levels; ++level) {
       first_cell[level + 1] = first_cell[level] + logits.at[level].elements() / logits.at[level].shape[4];
     }
-    carve(heads, first_cell[levels], workspace);
-    carve(objectness_gradients, first_cell[levels], workspace);
-    carve(scores, levels * matching.capacity, workspace);
-    carve(partial_sums, levels * kPartialSums, workspace);
-    carve(weights, levels, workspace);
-    carve(matching.indices, levels * matching.capacity, workspace);
-    carve(matching.boxes, levels * matching.capacity, workspace);
-    carve(matching.counts, levels, workspace);
+    Arena arena(workspace);
+    arena.carve(heads, first_cell[levels]);
+    arena.carve(objectness_gradients, first_cell[levels]);
+    arena.carve(scores, levels * matching.capacity);
+    arena.carve(partial_sums, levels * kPartialSums);
+    arena.carve(weights, levels);
+    arena.carve(matching.indices, levels * matching.capacity);
+    arena.carve(matching.boxes, levels * matching.capacity);
+    arena.carve(matching.counts, levels);
   }
 
   YK_INLINE int64_t cells(int level) const { return first_cell[level + 1] - first_cell[level]; }
@@ -146,6 +179,11 @@ struct Loss {
     return (1 - options.iou_ratio) + options.iou_ratio * maximum(0.0f, iou);
   }
 
+  YK_INLINE Parts<float> scaled_weights(int level, float grad_loss) const {
+    const Parts<float> weight = weights[level];
+    return {grad_loss * weight.box, grad_loss * weight.objectness, grad_loss * weight.classes};
+  }
+
   // Gradients of the list that starts at `slot`, before their weights.
   YK_INLINE float box_gradient(int slot, int channel) const {
     float sum = 0;
@@ -202,12 +240,6 @@ struct Loss {
       sizes.push_back({static_cast<int>(level.shape[2]), static_cast<int>(level.shape[3])});
     }
     return sizes;
-  }
-
-  template <class Element>
-  void carve(Element*& array, int64_t count, const Tensor& workspace) {
-    array = workspace ? reinterpret_cast<Element*>(workspace.as<char>() + workspace_bytes) : nullptr;
-    workspace_bytes += ceil_div(count * sizeof(Element), 64) * 64;
   }
 };
 

@@ -13,7 +13,9 @@
 
 #define __global__
 #define __device__
+#define __forceinline__ inline
 #define __grid_constant__
+#define __launch_bounds__(...)
 #define __shared__ static
 #define YK_UNROLL
 

@@ -1,6 +1,6 @@
 """The whole detection loss: target building, decode, IoU, and objectness and class BCE."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..reference.detection_loss import LossOptions
 from .build_targets import sample_targets
 from .checks import check_first_order, check_floating, index_of
 from .dispatch import KERNEL_DTYPES, Op, sample_values, takes_registered_op, with_gradients
+from .saving import save, saved
 from .target_checks import INDEX_LIMIT, check_rows, check_shapes, readable, status_for
 
 
@@ -42,11 +43,10 @@ def detection_loss(
         ValueError: A row of `targets` is bad. On a GPU it is skipped, and a later call raises.
     """
     _check(predictions, targets, anchors)
-    kind = index_of("iou", options.iou, KINDS)
+    settings = kernel_settings(options)
     first = predictions[0]
-    balance = _balance_tensor(balance, len(predictions), options, first.device)
+    balance = balance_tensor(balance, len(predictions), options, first.device)
     has_kernel = all(logits.dtype in KERNEL_DTYPES for logits in predictions)
-    settings = (*options[:9], kind, *options[10:])
     if has_kernel and takes_registered_op("detection_loss", first):
         numbers, choices = [float(value) for value in settings[:9]], [int(value) for value in settings[9:]]
         problem = list(predictions), readable(targets), readable(anchors), balance, numbers, choices
@@ -86,7 +86,11 @@ def _check(predictions: Sequence[Tensor], targets: Tensor, anchors: Tensor) -> N
             raise ValueError(f"predictions[{level}] has more than {INDEX_LIMIT} cells")
 
 
-def _balance_tensor(
+def kernel_settings(options: LossOptions) -> tuple[Any, ...]:
+    return *options[:9], index_of("iou", options.iou, KINDS), *options[10:]
+
+
+def balance_tensor(
     balance: Sequence[float] | Tensor | None, levels: int, options: LossOptions, device: torch.device
 ) -> Tensor:
     if options.autobalance_level >= levels:
@@ -102,44 +106,64 @@ def _balance_tensor(
     return balance
 
 
-def fill_loss(kernels: Any, problem: tuple[Any, ...], balance: Tensor, loss: Tensor, parts: Tensor) -> None:
-    """`problem` is the predictions, targets, anchors, settings and workspace."""
+def empty_workspace(kernels: Any, cells: int, targets: Tensor, anchors: Tensor) -> Tensor:
+    """What the forward pass leaves for backward: eight bytes per cell and sixty per possible match."""
+    per_cell, per_pair, per_level = kernels.loss_workspace_terms()
+    levels, pairs = anchors.shape[0], anchors.shape[1] * targets.shape[0]
+    return targets.new_empty(per_cell * cells + levels * (per_pair * pairs + per_level), dtype=torch.uint8)
+
+
+def cells_of(predictions: Sequence[Tensor]) -> int:
+    return sum(logits.numel() // logits.shape[4] for logits in predictions)
+
+
+def fill_loss(
+    forward: Callable[..., None], problem: tuple[Any, ...], balance: Tensor, loss: Tensor, parts: Tensor
+) -> None:
+    """`problem` is the predictions or the head, then the targets, anchors, settings and workspace."""
     device = loss.device
     status = status_for(device)
     status.before_launch()
-    launch(kernels.loss_forward, device, *problem, balance, loss, parts, status.tensor)
+    launch(forward, device, *problem, balance, loss, parts, status.tensor)
     status.after_launch(problem[1])
 
 
+def run_forward(
+    ctx: Any, forward: Callable[..., None], source: Any, cells: int, call: tuple[Any, ...], *kept: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The forward pass of this Function and of `head_loss`'s. It saves the workspace and then `kept`."""
+    kernels, targets, anchors, settings, balance = call
+    workspace = empty_workspace(kernels, cells, targets, anchors)
+    loss, parts = balance.new_empty(1), balance.new_empty(3)
+    fill_loss(forward, (source, targets, anchors, settings, workspace), balance, loss, parts)
+    if settings[-1] >= 0:
+        torch.autograd.graph.increment_version(balance)
+    save(ctx, workspace, *kept)
+    # Backward reads only the shapes of targets and anchors, so the caller may overwrite them before it.
+    ctx.settings = kernels, targets.detach(), anchors.detach(), settings
+    ctx.mark_non_differentiable(parts)
+    ctx.set_materialize_grads(False)
+    return loss, parts
+
+
 class DetectionLoss(torch.autograd.Function):
-    """Keeps the logits and a workspace of eight bytes per cell and sixty per possible match."""
+    """Keeps the logits and the workspace."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *predictions: Tensor) -> tuple[Tensor, Tensor]:
-        kernels, targets, anchors, settings, balance = call
-        size = kernels.loss_workspace_bytes(predictions, targets, anchors)
-        workspace = targets.new_empty(size, dtype=torch.uint8)
-        loss, parts = balance.new_empty(1), balance.new_empty(3)
-        fill_loss(kernels, (predictions, targets, anchors, settings, workspace), balance, loss, parts)
-        if settings[-1] >= 0:
-            torch.autograd.graph.increment_version(balance)
-        ctx.save_for_backward(workspace, *predictions)
-        # Backward reads only the shapes of targets and anchors, so the caller may overwrite them before it.
-        ctx.settings = kernels, targets.detach(), anchors.detach(), settings
-        ctx.mark_non_differentiable(parts)
-        ctx.set_materialize_grads(False)
-        return loss, parts
+        return run_forward(ctx, call[0].loss_forward, predictions, cells_of(predictions), call, *predictions)
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         check_first_order("detection_loss")
-        workspace, *predictions = ctx.saved_tensors
+        workspace, *predictions = saved(ctx)
         if grad_loss is None:
             return (None,) * (1 + len(predictions))
-        kernels, targets, anchors, settings = ctx.settings
+        kernels, *problem = ctx.settings
         gradients = [torch.empty_like(logits) for logits in predictions]
-        problem = predictions, targets, anchors, settings, workspace
-        launch(kernels.loss_backward, workspace.device, *problem, grad_loss, gradients)
+        launch(
+            kernels.loss_backward, workspace.device, predictions, *problem, workspace, grad_loss, gradients
+        )
         return None, *gradients
 
 

@@ -13,16 +13,17 @@ from torch.library import custom_op
 
 from ..kernels.arguments import MatchRule, Normalization, RunningStatistics
 from ..kernels.devices import launch
-from ..reference.build_targets import NEIGHBOUR_SHIFTS, Matches, allocate_matches
+from ..reference.build_targets import Matches, allocate_matches
 from .build_targets import fill_matches
-from .detection_loss import fill_loss
-from .dispatch import Op
+from .detection_loss import cells_of, empty_workspace, fill_loss
+from .dispatch import KERNEL_DTYPES, Op
 from .layout import conform, empty_map, prefers_channels_last
 from .pool import empty_positions
 
 
 def _kernels(op: str, tensor: Tensor) -> Any:
-    kernels = Op.registry[op].kernels(tensor)
+    """Also for a fake tensor, whose outputs' sizes may be the kernels' to say."""
+    kernels = Op.registry[op].chosen_kernels(tensor.device) if tensor.dtype in KERNEL_DTYPES else None
     if kernels is None:
         raise RuntimeError(
             f"{op} has no kernel for {tensor.dtype} on {tensor.device} here: call it through `ops`"
@@ -194,10 +195,9 @@ def _loss_outputs(
     numbers: list[float],
     choices: list[int],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, its parts, the new balance, and a workspace at least as large as the kernels ask for."""
-    cells = sum(logits.numel() // logits.shape[4] for logits in predictions)
-    slots = len(NEIGHBOUR_SHIFTS) * anchors.shape[1] * targets.shape[0]
-    workspace = targets.new_zeros(8 * cells + len(predictions) * (60 * slots + 8192), dtype=torch.uint8)
+    """The loss, its parts, the new balance, and the workspace."""
+    kernels = _kernels("detection_loss", predictions[0])
+    workspace = empty_workspace(kernels, cells_of(predictions), targets, anchors).zero_()
     return balance.new_empty(1), balance.new_empty(3), balance.clone(), workspace
 
 
@@ -205,9 +205,8 @@ def _loss(
     outputs: Any, predictions: Any, targets: Tensor, anchors: Tensor, _: Tensor, numbers: Any, choices: Any
 ) -> None:
     loss, parts, balance, workspace = outputs
-    kernels = _kernels("detection_loss", predictions[0])
-    assert len(workspace) >= kernels.loss_workspace_bytes(predictions, targets, anchors)
-    fill_loss(kernels, (predictions, targets, anchors, (*numbers, *choices), workspace), balance, loss, parts)
+    problem = predictions, targets, anchors, (*numbers, *choices), workspace
+    fill_loss(_kernels("detection_loss", predictions[0]).loss_forward, problem, balance, loss, parts)
 
 
 def _loss_gradients(
