@@ -60,7 +60,7 @@ class ComputeLoss:
             for logits in p:
                 if isinstance(logits, Tensor) and logits.dim() == 5:
                     self._check_channels(logits.shape[4])
-        return ops.detection_loss(p, targets, *self._settings())
+        return ops.detection_loss(p, targets, *self.settings())
 
     def from_images(
         self, model: Callable[..., Any], images: Tensor, targets: Tensor
@@ -73,7 +73,7 @@ class ComputeLoss:
 
         def score(features: Sequence[Tensor], weights: list[Tensor], biases: list[Tensor]) -> Any:
             self._check_channels(len(biases[0]) // self.na)
-            return ops.head_loss(features, weights, biases, targets, *self._settings())
+            return ops.head_loss(features, weights, biases, targets, *self.settings())
 
         if is_traced(images):
             output = model(images)
@@ -89,7 +89,8 @@ class ComputeLoss:
         if channels != 5 + self.nc:
             raise ValueError(f"the head has {self.nc} classes, but the logits have {channels} channels")
 
-    def _settings(self) -> tuple[Tensor, ops.LossOptions, Sequence[float] | Tensor]:
+    def settings(self) -> tuple[Tensor, ops.LossOptions, Sequence[float] | Tensor]:
+        """The anchors, options and balance that a call would use now."""
         fixed = ops.LossOptions(
             **{name: self.hyp[name] for name in _REQUIRED},
             label_smoothing=self.hyp.get("label_smoothing", 0.0),

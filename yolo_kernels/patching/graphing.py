@@ -95,7 +95,7 @@ class GraphedStep:
         if loss is not None:
             if len(targets) > self._rows:
                 self._rows = math.ceil(_HEADROOM * len(targets) / _ROW_MULTIPLE) * _ROW_MULTIPLE
-            anchors, options, balance = loss._settings()
+            anchors, options, balance = loss.settings()
             settings = self._rows, loss.nc, options, _place(anchors), _place(balance)
             read = [value for value in (anchors, balance) if isinstance(value, Tensor)]
         if self._graphs is None or not self._graphs.is_current((model, settings)):

@@ -68,6 +68,10 @@ def requested(model: Callable[..., Any], scorer: Scorer) -> Iterator[None]:
         _request.head, _request.scorer = previous
 
 
+def is_requested() -> bool:
+    return _request.scorer is not None
+
+
 def is_pointwise(conv: Any) -> bool:
     if type(conv) is not nn.Conv2d or "forward" in vars(conv) or has_hooks(conv) or conv.bias is None:
         return False

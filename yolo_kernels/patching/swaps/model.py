@@ -83,7 +83,7 @@ def _is_training_step(model: nn.Module, images: Tensor) -> bool:
         and is_switched_on(model)
         and hasattr(model, "save")
         and METHOD not in vars(model)
-        and head_scoring._request.scorer is None  # or the head would score this call's targets for good
+        and not head_scoring.is_requested()  # or the head would score this call's targets for good
     )
 
 
