@@ -310,14 +310,13 @@ class Backward {
 void head_loss_forward(const HeadLoss& loss, const Tensor& balance, const Tensor& total, const Tensor& parts,
                        Stream stream) {
   build_targets(loss.matching, false, stream);
-  if (*loss.matching.status != 0) return;  // Python is about to raise, so leave the balance alone
   Parts<double> sums[kMaxLevels] = {};
   score_all_matches(loss, sums);
   for (int level = 0; level < loss.matching.levels; ++level) {
     link_matches(loss, level);
     sums[level].objectness = score_all_cells(loss, level);
   }
-  loss.finish(sums, balance.as<float>(), total.as<float>(), parts.as<float>());
+  finish_loss(loss, sums, balance, total, parts);
 }
 
 int64_t head_loss_scratch_bytes(const HeadLoss& loss) { return Backward(loss, {}).scratch_bytes(); }

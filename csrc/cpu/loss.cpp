@@ -150,13 +150,12 @@ void write_matches(const Loss& loss, int level, const Tensor& gradient, Parts<fl
 void loss_forward(const Loss& loss, const Tensor& balance, const Tensor& total, const Tensor& parts,
                   Stream stream) {
   build_targets(loss.matching, false, stream);
-  if (*loss.matching.status != 0) return;  // Python is about to raise, so leave the balance alone
   Parts<double> sums[kMaxLevels];
   for (int level = 0; level < loss.matching.levels; ++level) {
     with_element_type(loss.logits.at[level].dtype,
                       [&](auto element) { sums[level] = score_level<decltype(element)>(loss, level); });
   }
-  loss.finish(sums, balance.as<float>(), total.as<float>(), parts.as<float>());
+  finish_loss(loss, sums, balance, total, parts);
 }
 
 void loss_backward(const Loss& loss, const Tensor& grad_loss, const Levels& gradients, Stream) {

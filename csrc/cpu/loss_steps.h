@@ -67,6 +67,12 @@ YK_INLINE double score_cells(const Loss& loss, int64_t first, int64_t end) {
   return total;
 }
 
+YK_INLINE void finish_loss(Loss loss, const Parts<double>* sums, const Tensor& balance, const Tensor& total,
+                           const Tensor& parts) {
+  if (*loss.matching.status != 0) loss.options.autobalance_level = -1;  // Python is about to raise
+  loss.finish(sums, balance.as<float>(), total.as<float>(), parts.as<float>());
+}
+
 // The box and class gradients of the cell whose list starts at `slot`. They may overwrite its logits.
 template <class Element>
 YK_INLINE void write_cell_gradient(const Loss& loss, int slot, Parts<float> weight, const Element* logits,
