@@ -1,15 +1,13 @@
-// Runs unchanged __global__ functions on the host, with one OS thread per CUDA thread, so that the
+// Runs unchanged __global__ functions on the host, with one host thread per CUDA thread, so that the
 // sanitizers can watch them. Blocks run one after another, so races between blocks stay hidden.
 #pragma once
 
-#include <pthread.h>
-
 #include <cstdint>
 #include <cstring>
-#include <deque>
+#include <mutex>
 #include <stdexcept>
-#include <thread>
-#include <vector>
+
+#include "host_threads.h"
 
 #define __global__
 #define __device__
@@ -35,37 +33,37 @@ __attribute__((visibility("default"), used)) inline int emulated_launches = 0;
 
 namespace emulation {
 
-class Barrier {
- public:
-  explicit Barrier(int threads) { pthread_barrier_init(&barrier_, nullptr, threads); }
-  ~Barrier() { pthread_barrier_destroy(&barrier_); }
-  void wait() { pthread_barrier_wait(&barrier_); }
-
- private:
-  pthread_barrier_t barrier_;
-};
-
 struct Warp {
   Barrier barrier{32};
   uint64_t lanes[2][32];  // exchanges alternate between the two, so each needs only one barrier
 };
 
-inline thread_local Barrier* block;
-inline thread_local Warp* warp;
+inline Barrier* block;
+inline Warp* warps;
 inline thread_local int exchanges;
+inline std::mutex device;  // shared memory is static, so launches take turns
+
+// Threads that share a core share its thread-local variables too.
+inline void wait(Barrier& barrier) {
+  const dim3 own_thread = threadIdx, own_block = blockIdx;
+  const int own_exchanges = exchanges;
+  barrier.wait();
+  threadIdx = own_thread, blockIdx = own_block, exchanges = own_exchanges;
+}
 
 // Every lane's value, once all have arrived.
 template <class T>
 const uint64_t* exchange(T value) {
-  uint64_t* lanes = warp->lanes[exchanges++ % 2];
+  Warp& warp = warps[threadIdx.x / 32];
+  uint64_t* lanes = warp.lanes[exchanges++ % 2];
   memcpy(lanes + threadIdx.x % 32, &value, sizeof value);
-  warp->barrier.wait();
+  wait(warp.barrier);
   return lanes;
 }
 
 }  // namespace emulation
 
-inline void __syncthreads() { emulation::block->wait(); }
+inline void __syncthreads() { emulation::wait(*emulation::block); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicAdd(int* address, int value) { return __atomic_fetch_add(address, value, __ATOMIC_RELAXED); }
@@ -91,22 +89,18 @@ template <class Kernel, class... Arguments>
 void launch_kernel(Kernel kernel, dim3 grid, int threads, uintptr_t, const Arguments&... arguments) {
   static_assert((sizeof(Arguments) + ...) <= 4096, "CUDA's limit on a kernel's parameters");
   if (grid.x == 0 || grid.y == 0 || grid.y > 65535 || threads > 1024) throw std::runtime_error("bad launch");
+  const std::lock_guard<std::mutex> lock(emulation::device);
   ++emulated_launches;
   gridDim = grid;
   emulation::Barrier block(threads);
-  std::deque<emulation::Warp> warps(threads / 32);
-  std::vector<std::thread> pool;
-  for (unsigned thread = threads; thread-- > 0;) {
-    pool.emplace_back([&, thread] {
-      threadIdx = {thread, 0, 0};
-      emulation::block = &block;
-      emulation::warp = &warps[thread / 32];
-      for (unsigned index = grid.x * grid.y; index-- > 0;) {
-        blockIdx = {index % grid.x, index / grid.x, 0};
-        kernel(arguments...);
-        block.wait();
-      }
-    });
-  }
-  for (std::thread& thread : pool) thread.join();
+  std::vector<emulation::Warp> warps(threads / 32);
+  emulation::block = &block, emulation::warps = warps.data();
+  emulation::run_threads(threads, [&](unsigned thread) {
+    threadIdx = {thread, 0, 0}, emulation::exchanges = 0;
+    for (unsigned index = grid.x * grid.y; index-- > 0;) {
+      blockIdx = {index % grid.x, index / grid.x, 0};
+      kernel(arguments...);
+      __syncthreads();
+    }
+  });
 }
