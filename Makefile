@@ -36,6 +36,7 @@ format: .venv/ready
 bench: build
 	$(WARM_HEAP) $(BIN)/yolo-kernels bench $(ARGS)
 
-# Uses the Python at hand and installs nothing. PARTS picks some of: tests memcheck racecheck ops models.
+# Uses the Python at hand and installs nothing. PARTS picks some of, or is a pattern such as train-s-*:
+# tests memcheck racecheck ops models train-{s,n,m,x}-{16,64}[-compiled]
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(PARTS)
+	set -f; $(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(PARTS)

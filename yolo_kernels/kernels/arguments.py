@@ -31,10 +31,3 @@ class MatchRule(NamedTuple):
     classes: int
     anchor_threshold: float
     classic: bool
-
-
-class NmsOptions(NamedTuple):
-    confidence_threshold: float
-    iou_threshold: float
-    agnostic: bool
-    multi_label: bool

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.arguments import NmsOptions
 from ..kernels.devices import launch
 from ..reference import nms as reference
-from ..reference.nms import MOST_CANDIDATES, PaddedBoxes
+from ..reference.nms import MOST_CANDIDATES, NmsOptions, PaddedBoxes
 from .checks import check_floating
 from .decode import check_levels, check_size, evenly_spaced, sample_levels
 from .dispatch import Op, is_compiled, is_traced, sample_values

@@ -6,11 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.arguments import NmsOptions
 from ..models.boxes import centres_to_corners
 from .decode import decode
 
 MOST_CANDIDATES = 30000  # per image: the best take part, and the others are dropped
+
+
+class NmsOptions(NamedTuple):
+    """It mirrors the struct in csrc/math/nms.h, field for field."""
+
+    confidence_threshold: float
+    iou_threshold: float
+    agnostic: bool
+    multi_label: bool
 
 
 class PaddedBoxes(NamedTuple):
