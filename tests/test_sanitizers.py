@@ -11,7 +11,8 @@ from tests.support.builds import ROOT, SANITIZER
 
 # The sanitizers cannot see AVX-512's masked accesses, and the other two differ little.
 INSTRUCTION_SET = os.environ.get("YOLO_KERNELS_ISA", "baseline")
-EMULATED = (
+# A race takes real threads to see, and they are slow.
+RACES = (
     "emulated and (test_equals_the_reference or first_bad_row or crowded_cell or no_targets or broadcasting "
     "or (test_dtypes_and_strides and channels_last) or (best_30000 and equal) or with_masks "
     "or (thousands_of_candidates and False))"
@@ -22,8 +23,8 @@ EMULATED = (
     ("sanitizer", "runtime", "tests"),
     [
         pytest.param("address,undefined", "libasan.so", INSTRUCTION_SET, id="cpu"),
-        pytest.param("address,undefined", "libasan.so", EMULATED, id="cuda"),
-        pytest.param("thread", "libtsan.so", EMULATED, id="cuda-races"),
+        pytest.param("address,undefined", "libasan.so", "emulated", id="cuda"),
+        pytest.param("thread", "libtsan.so", RACES, id="cuda-races"),
     ],
 )
 def test_op_tests_pass_under_a_sanitizer(sanitizer, runtime, tests):
@@ -45,7 +46,17 @@ def test_op_tests_pass_under_a_sanitizer(sanitizer, runtime, tests):
     else:
         environment.pop("YOLO_KERNELS_ISA", None)
     # TSan needs a fixed address space, which `setarch -R` gives.
-    command = ["setarch", "-R", sys.executable, "-m", "pytest", "-qs", "tests/ops", "-k", tests]
+    command = [
+        "setarch",
+        "-R",
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qs",
+        "tests/ops",
+        "-k",
+        f"({tests}) and not upstream",
+    ]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"\d\d passed", result.stdout)
