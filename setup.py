@@ -116,8 +116,15 @@ def run_ninja(folder: Path, commands: Commands, output: Path, libraries: list[st
 class BuildWithNinja(build_ext):
     def build_extension(self, extension: Extension) -> None:
         nvcc, output = find_nvcc(), Path(self.get_ext_fullpath(extension.name)).resolve()
-        libraries = [*OPENMP, *(cuda_runtime_flags(nvcc) if nvcc else [])]
-        run_ninja(Path(self.build_temp), compile_commands(nvcc), output, libraries)
+        try:
+            libraries = [*OPENMP, *(cuda_runtime_flags(nvcc) if nvcc else [])]
+            run_ninja(Path(self.build_temp), compile_commands(nvcc), output, libraries)
+        except subprocess.CalledProcessError as error:
+            advice = (
+                f" If {nvcc} is at fault, set CUDA_HOME to another toolkit, or YOLO_KERNELS_CUDA=0."
+                * bool(nvcc)
+            )
+            sys.exit(f"{error}{advice} See docs/troubleshooting.md.")
 
 
 if __name__ == "__main__":  # the tests import this file, for their own builds

@@ -21,7 +21,7 @@ class _Heap(ctypes.Structure):
 
 
 def bytes_in_use():
-    """What malloc has handed out, in its arenas and in mappings, and Python's small objects at their least."""
+    """What malloc has handed out, from arenas and mappings, and the least that Python's objects take."""
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = _Heap
     counts = mallinfo().counts
