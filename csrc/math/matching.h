@@ -122,7 +122,7 @@ struct Matching {
       const T from_edge = side < 2 ? centre : static_cast<float>(grid[level][side % 2]) - centre;
       const T nearest = (from_edge + 0x1p23f) - 0x1p23f;
       const T remainder = from_edge - nearest;  // in [0, 0.5) just when the fraction is
-      bits |= (from_edge > 1.0f) & (remainder >= 0.0f) & (remainder < 0.5f) ? bits | (2 << side) : bits;
+      bits |= ((from_edge > 1.0f) & (remainder >= 0.0f) & (remainder < 0.5f)) ? bits | (2 << side) : bits;
     }
     return bits;
   }
