@@ -39,7 +39,7 @@ def _contest(
         inputs = [leaf, *(layer.parameters() if isinstance(layer, nn.Module) else parameters)]
         return lambda: (out := layer(leaf), torch.autograd.grad(out, inputs, gradient))
 
-    peers = {}
+    peers: dict[str, Run] = {}
     for title, layout in LAYOUTS.items():
         own = copy.deepcopy(stock).to(memory_format=layout) if isinstance(stock, nn.Module) else stock
         peers |= {name: run(peer, layout) for name, peer in setup.compiled({f"{title} eager": own}).items()}
