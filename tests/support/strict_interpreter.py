@@ -8,6 +8,7 @@ program that no barrier orders.
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -68,7 +69,7 @@ def _around(owner, name):
 def _start_launch(stock, executor, args, kwargs):
     global memory
     args, kwargs = stock(executor, args, kwargs)
-    memory = Memory([value for value in (*args, *kwargs.values()) if torch.is_tensor(value)])
+    memory = Memory([value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)])
     return args, kwargs
 
 
@@ -94,6 +95,18 @@ def _cast(stock, builder, source, target):
 
 for _name in ("create_fp_ext", "create_fp_trunc"):
     setattr(InterpreterBuilder, _name, lambda builder, source, target: builder.cast_impl(source, target))
+
+
+@_around(InterpreterBuilder, "create_dot")
+def _dot(stock, builder, left, right, *args):
+    """The stock one multiplies bfloat16's bits as integers, and ignores that TF32 cuts 13 bits off."""
+    left, right = (builder.cast_impl(factor, tl.float32) for factor in (left, right))
+    if args[1].name == "TF32":
+        left, right = (
+            TensorHandle((factor.data.view(np.int32) & -0x2000).view(np.float32), tl.float32)
+            for factor in (left, right)
+        )
+    return stock(builder, left, right, *args)
 
 
 @_around(InterpreterBuilder, "binary_op")

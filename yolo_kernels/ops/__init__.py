@@ -12,6 +12,7 @@ from .decode import decode
 from .detection_loss import detection_loss
 from .dispatch import reference_only
 from .head_loss import head_loss
+from .network.tuning import use_convolutions
 from .nms import nms, nms_from_logits
 from .pool import spp_pool, sppf_pool
 
@@ -32,4 +33,5 @@ __all__ = [
     "registered",
     "spp_pool",
     "sppf_pool",
+    "use_convolutions",
 ]

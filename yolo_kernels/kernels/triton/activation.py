@@ -5,9 +5,16 @@ import triton.language as tl
 
 
 @triton.jit
+def _sigmoid(z):
+    """Five instructions, where `tl.sigmoid` guards its exponential and its division with six more."""
+    root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def activate(z, negative_slope, ACT: tl.constexpr):
     if ACT == "silu":
-        z = z * tl.sigmoid(z)
+        z = z * _sigmoid(z)
     elif ACT == "relu":
         z = tl.where(z < 0, 0.0, z)
     elif ACT == "leaky_relu":
@@ -21,7 +28,7 @@ def activate(z, negative_slope, ACT: tl.constexpr):
 def activate_backward(z, gradient, negative_slope, ACT: tl.constexpr):
     """The gradient at the input `z`, from the gradient at the output."""
     if ACT == "silu":
-        sigmoid = tl.sigmoid(z)
+        sigmoid = _sigmoid(z)
         gradient = gradient * sigmoid * (1 + z * (1 - sigmoid))
     elif ACT == "relu":
         gradient = tl.where(z <= 0, 0.0, gradient)

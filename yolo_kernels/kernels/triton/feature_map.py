@@ -15,13 +15,20 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def pixel_step(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Of a channels-last map. The stride of an axis of length 1 means nothing."""
+    return next((strides[axis] for axis in (3, 2, 0) if shape[axis] > 1), shape[1])
+
+
 def describe(
     shape: tuple[int, ...], channels_last: bool, **strides: tuple[int, ...] | None
 ) -> dict[str, Any]:
     """The scalar arguments that `tile_pointers` needs, with a `<name>_step` for each map's strides."""
     _, channels, height, width = shape
-    axis = (3 if width > 1 else 2 if height > 1 else 0) if channels_last else 0
-    steps = {f"{name}_step": stride[axis] if stride else 0 for name, stride in strides.items()}
+    steps = {
+        f"{name}_step": 0 if not stride else pixel_step(shape, stride) if channels_last else stride[0]
+        for name, stride in strides.items()
+    }
     # Triton learns only whether 16 divides an argument, and would read 24 channels two bytes at a time.
     alignment = math.gcd(8, channels if channels_last else height * width, *steps.values())
     return dict(steps, pixels=height * width, CHANNELS=channels, CHANNELS_LAST=channels_last, ALIGN=alignment)

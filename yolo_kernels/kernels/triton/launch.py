@@ -12,10 +12,29 @@ PLANS = 4096  # per cache; a model has about 30 shapes per image size
 AMPLE_REGISTERS = 128
 
 
+Pointers = Tensor | tuple[Tensor | None, ...] | None
+
+
+def _addresses(arguments: tuple[Pointers, ...], key: list[Any]) -> tuple[Any, ...]:
+    """Adds to `key` what Triton specialises a pointer on: its presence, dtype, and whether 16 divides it."""
+    addresses: list[Any] = []
+    for argument in arguments:
+        if argument is None:
+            addresses.append(None)
+            key.append(None)
+        elif isinstance(argument, tuple):
+            addresses.append(_addresses(argument, key))
+        else:
+            addresses.append(address := argument.data_ptr())
+            key += argument.dtype, address & 15
+    return tuple(addresses)
+
+
 class Launch:
     """A kernel with its grid and all its scalar arguments fixed, for one device.
 
-    The kernel takes its pointers first. `scalars` gives the rest by name, and may hold more than it takes.
+    The kernel takes its pointers first, alone or in tuples whose lengths the scalars imply. `scalars` gives
+    the rest by name, and may hold more than it takes.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, int], scalars: dict[str, Any], **options: int) -> None:
@@ -23,20 +42,12 @@ class Launch:
         self.scalars = tuple(scalars[name] for name in kernel.arg_names if name in scalars)
         self.runners: dict[tuple[Any, ...], Callable[..., None]] = {}
 
-    def __call__(self, first: Tensor, *rest: Tensor | None) -> None:
+    def __call__(self, first: Tensor, *rest: Pointers) -> None:
         devices.launch(self._run, first.device, (first, *rest))
 
-    def _run(self, tensors: tuple[Tensor | None, ...], stream: int) -> None:
-        # What Triton specialises a pointer on: its presence, its dtype, and whether 16 divides it.
-        addresses: list[int | None] = []
+    def _run(self, tensors: tuple[Pointers, ...], stream: int) -> None:
         key: list[Any] = []
-        for tensor in tensors:
-            if tensor is None:
-                addresses.append(None)
-                key.append(None)
-            else:
-                addresses.append(address := tensor.data_ptr())
-                key += tensor.dtype, address & 15
+        addresses = _addresses(tensors, key)
         runner = self.runners.get(signature := tuple(key))
         if runner is not None:
             runner(*addresses, *self.scalars, stream=stream)

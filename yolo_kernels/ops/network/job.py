@@ -15,11 +15,12 @@ from ..normalization import check_block
 from . import maps
 from .library import Library
 from .plan import Add, Convolve, Plan, Pool, Shape, Step, shapes_of
+from .tuning import Tuned
 from .units import Unit
 
 
 def convolver_for(kernels: Any) -> Convolver:
-    return Library(kernels)
+    return Tuned(kernels) if hasattr(kernels, "convolve_and_measure") else Library(kernels)
 
 
 class Job(NamedTuple):

@@ -1,0 +1,188 @@
+"""The backward kernels of a convolution. `dy` is the gradient at its bare output.
+
+Both leave one row of partial results per program, for a later launch to add up in a fixed order.
+"""
+
+import triton
+import triton.language as tl
+
+from . import implicit_gemm as gemm
+from . import parts
+from .convolution_forward import kernel
+
+
+@triton.jit
+def _weights(weight, output, tap, channel, WINDOW: tl.constexpr):
+    valid = (output < WINDOW.outputs)[:, None] & (channel < WINDOW.inputs)[None, :]
+    offsets = output[:, None] * WINDOW.columns + tap * WINDOW.inputs + channel[None, :]
+    return tl.load(weight + offsets, valid, other=0.0)
+
+
+@triton.jit
+def _class_taps(remainder, SIZE: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr):
+    """On one axis, for the positions n * STRIDE + remainder: how many taps reach them, and the first.
+
+    That one comes from the output n + shift. Each further one is STRIDE later, and one output earlier.
+    """
+    shift, first = (remainder + PADDING) // STRIDE, (remainder + PADDING) % STRIDE
+    return (SIZE - first + STRIDE - 1) // STRIDE, first, shift
+
+
+@triton.jit
+def _deliver(
+    gradient, gradients, addends, pixel, exists, channel, GRADIENTS: tl.constexpr, ADDENDS: tl.constexpr
+):
+    """Stores a tile of the operands' gradients, and returns it as it was rounded."""
+    if ADDENDS is not None:
+        gradient += parts.load(addends, pixel, exists, channel, ADDENDS).to(tl.float32)
+    gradient = gradient.to(gradients[0].dtype.element_ty)
+    parts.store(gradients, gradient, pixel, exists, channel, GRADIENTS)
+    return gradient
+
+
+@triton.jit
+def _norm_sums(x, gradient, coefficients, channel, NORMS: tl.constexpr):
+    """Those of the BatchNorm kernels' `reduce_kernel`, for one tile."""
+    inner, centred = parts.activated_backward(x, gradient, coefficients, channel, NORMS)
+    return gemm.sum_pair(inner, inner * centred)
+
+
+# fmt: off
+@kernel
+def input_gradient_kernel(
+    weight, dy, gradients, addends, operands, norms, partials,
+    pixels, height, width, out_height, out_width,
+    WINDOW: tl.constexpr, GRADIENTS: tl.constexpr, ADDENDS: tl.constexpr, NORMS: tl.constexpr,
+    SUMMED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+):
+    """A program owns a block of input channels (grid axis 0) and every n-th tile of pixels (axis 1).
+
+    A tile's pixels are of one *class*: they leave the same remainders by the strides, so the same taps reach
+    them all, and no product is wasted. `pixels` counts one class. The operands of a launch share one scale;
+    an enlarged pixel collects its copies' gradients as if they were taps with one weight.
+    """
+    SCALE: tl.constexpr = GRADIENTS[0].scale
+    DOWN: tl.constexpr = WINDOW.stride_down
+    ACROSS: tl.constexpr = WINDOW.stride_across
+    BLOCKS: tl.constexpr = (WINDOW.outputs + BLOCK_K - 1) // BLOCK_K
+    channel = GRADIENTS[0].start + tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    sums = tl.zeros([BLOCK_C, 2], tl.float32)
+
+    items = tl.cdiv(pixels, BLOCK_P) * (DOWN * ACROSS)
+    for item in tl.range(tl.program_id(1), items, tl.num_programs(1), disable_licm=True):
+        member = item // (DOWN * ACROSS) * BLOCK_P + tl.arange(0, BLOCK_P)
+        row_class, column_class = item // ACROSS % DOWN, item % ACROSS
+        taps_down, first_down, shift_down = _class_taps(row_class, WINDOW.height, DOWN, WINDOW.padding_down)
+        taps_across, first_across, shift_across = _class_taps(
+            column_class, WINDOW.width, ACROSS, WINDOW.padding_across
+        )
+        if SCALE > 1:
+            taps_down, taps_across, shift_down, shift_across = SCALE, SCALE, SCALE - 1, SCALE - 1
+        if WINDOW.is_pointwise:
+            pixel, exists = member, member < pixels
+        else:
+            image, row, column = gemm.locate(member, tl.cdiv(height, DOWN), tl.cdiv(width, ACROSS))
+            own_row, own_column = row * DOWN + row_class, column * ACROSS + column_class
+            pixel = (image * height + own_row) * width + own_column
+            exists = (member < pixels) & (own_row < height) & (own_column < width)
+            bottom, right = tl.where(exists, row * SCALE + shift_down, -1), column * SCALE + shift_across
+
+        product = gemm.new_product(BLOCK_P, BLOCK_C, TRANSPOSED)
+        for step in tl.range(taps_down * taps_across * BLOCKS, num_stages=STAGES):
+            output = step % BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)
+            down, across = step // BLOCKS // taps_across, step // BLOCKS % taps_across
+            if WINDOW.is_pointwise:
+                source, valid = pixel, exists
+            else:
+                source = (image * out_height + bottom - down) * out_width + right - across
+                valid = gemm.is_inside(bottom - down, right - across, out_height, out_width)
+            pointers = dy + source.to(tl.int64)[:, None] * WINDOW.outputs + output[None, :]
+            tile = tl.load(pointers, valid[:, None] & (output < WINDOW.outputs)[None, :], other=0.0)
+            tap = (first_down + down * DOWN) * WINDOW.width + first_across + across * ACROSS
+            weights = _weights(weight, output, tap if SCALE == 1 else 0, channel, WINDOW)
+            product = gemm.accumulate(product, tile, weights, TRANSPOSED, PRECISION)
+
+        gradient, pixel, exists = gemm.upright(product, TRANSPOSED), pixel[:, None], exists[:, None]
+        gradient = _deliver(gradient, gradients, addends, pixel, exists, channel, GRADIENTS, ADDENDS)
+        if SUMMED is not None:
+            x = parts.load(operands, pixel, exists, channel, SUMMED)
+            sums += _norm_sums(x, gradient, parts.affine(norms, channel, NORMS), channel, NORMS)
+
+    if SUMMED is not None:
+        parts.store_partials(partials, tl.split(sums), channel, SUMMED)
+
+
+@kernel
+def weight_gradient_kernel(
+    grad_weight, dy, operands, norms, convolved, incoming, out_norms, out_sums,
+    weight, gradients, addends, partials,
+    pixels, height, width, out_height, out_width, inverse_counts,
+    WINDOW: tl.constexpr, OPERANDS: tl.constexpr, NORMS: tl.constexpr,
+    CONVOLVED: tl.constexpr, INCOMING: tl.constexpr, OUT_NORMS: tl.constexpr,
+    GRADIENTS: tl.constexpr, ADDENDS: tl.constexpr, SUMMED: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+):
+    """A program owns BLOCK_C outputs by BLOCK_K columns (grid axis 0) and every n-th pixel tile (axis 1).
+
+    With `convolved`, it works dy out from the shares, and writes it to `dy` if that is given. Otherwise it
+    reads `dy`. With `gradients`, the convolution is pointwise and BLOCK_C covers its outputs: then the same
+    tiles give the operands' gradients too, and the whole backward pass reads each map once.
+    """
+    BLOCKS: tl.constexpr = (WINDOW.columns + BLOCK_K - 1) // BLOCK_K
+    output = tl.program_id(0) // BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C)
+    column = tl.program_id(0) % BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)
+    channel = column if WINDOW.columns == WINDOW.inputs else column % WINDOW.inputs
+    coefficients = gemm.coefficients_of(norms, channel, NORMS)
+    if CONVOLVED is not None:
+        out_coefficients = parts.affine(out_norms, output, OUT_NORMS)
+        per_pixel = parts.by_part(inverse_counts, output, OUT_NORMS)
+        offset = parts.per_channel(out_sums, output, 0.0, 1, OUT_NORMS, 2) * per_pixel
+        slope = parts.per_channel(out_sums, output, 0.0, 0, OUT_NORMS, 2) * per_pixel
+        slope *= parts.inverse_deviation(out_norms, output, OUT_NORMS)
+    if GRADIENTS is not None:
+        weights = _weights(weight, output, 0, channel, WINDOW)
+    sums = tl.zeros([BLOCK_K, 2], tl.float32)
+
+    start, stride = tl.program_id(1) * BLOCK_P, tl.num_programs(1) * BLOCK_P
+    # Without this, ptxas sees a path that skips the loop, and waits for each product before the next.
+    tl.assume(start < pixels)
+    total = gemm.new_product(BLOCK_C, BLOCK_K, TRANSPOSED)
+    for first in tl.range(start, pixels, stride, num_stages=STAGES):
+        pixel = first + tl.arange(0, BLOCK_P)
+        exists = (pixel < pixels)[:, None]
+        offsets = pixel.to(tl.int64)[:, None] * WINDOW.outputs + output[None, :]
+        present = exists & (output < WINDOW.outputs)[None, :]
+        if CONVOLVED is None:
+            tile = tl.load(dy + offsets, present, other=0.0)
+        else:
+            y = parts.load(convolved, pixel[:, None], exists, output, CONVOLVED)
+            outer = parts.load(incoming, pixel[:, None], exists, output, INCOMING)
+            inner, centred = parts.activated_backward(y, outer, out_coefficients, output, OUT_NORMS)
+            inner = tl.where(exists, inner - offset[None, :] - centred * slope[None, :], 0.0)
+            tile = (inner * out_coefficients[1]).to(y.dtype)
+            if dy is not None:
+                tl.store(dy + offsets, tile, present & (tl.program_id(0) % BLOCKS == 0))
+
+        corner = gemm.corners(first, pixels, height, out_height, out_width, WINDOW, BLOCK_P)
+        x, valid = gemm.gather(
+            operands, pixel, pixels, corner, column, channel, height, width, WINDOW, OPERANDS
+        )
+        left = gemm.prologue(x, valid, coefficients, channel, NORMS)
+        total = gemm.accumulate(total, tl.trans(tile), left, TRANSPOSED, PRECISION)
+        if GRADIENTS is not None:
+            product = gemm.new_product(BLOCK_P, BLOCK_K, TRANSPOSED)
+            product = gemm.accumulate(product, tile, weights, TRANSPOSED, PRECISION)
+            gradient, pixel = gemm.upright(product, TRANSPOSED), pixel[:, None]
+            gradient = _deliver(gradient, gradients, addends, pixel, exists, channel, GRADIENTS, ADDENDS)
+            if SUMMED is not None:
+                sums += _norm_sums(x, gradient, coefficients, channel, NORMS)
+
+    row = tl.program_id(1).to(tl.int64) * WINDOW.outputs + output
+    is_weight = (output < WINDOW.outputs)[:, None] & (column < WINDOW.columns)[None, :]
+    pointers = grad_weight + row[:, None] * WINDOW.columns + column[None, :]
+    tl.store(pointers, gemm.upright(total, TRANSPOSED), is_weight)
+    if SUMMED is not None:
+        parts.store_partials(partials, tl.split(sums), channel, SUMMED)
+# fmt: on

@@ -1,0 +1,112 @@
+"""The forward kernels of a convolution.
+
+A program owns one block of output channels (grid axis 0) and every n-th tile of pixels (axis 1), so the
+programs that read the same pixels run together, and share them in the L2 cache.
+"""
+
+import triton
+import triton.language as tl
+
+from . import implicit_gemm as gemm
+from . import parts
+
+kernel = triton.jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width"])
+
+
+@triton.jit
+def _columns(step, WINDOW: tl.constexpr, BLOCK_K: tl.constexpr):
+    """A step's columns and their channels, which the compiler then sees to be constant if they are."""
+    lane = tl.arange(0, BLOCK_K)
+    column = step * BLOCK_K + lane
+    if WINDOW.columns == WINDOW.inputs:
+        channel = column
+    else:
+        channel = (step * (BLOCK_K % WINDOW.inputs) + lane) % WINDOW.inputs
+    return column, channel
+
+
+@triton.jit
+def _weights(weight, column, output, WINDOW: tl.constexpr):
+    valid = (column < WINDOW.columns)[:, None] & (output < WINDOW.outputs)[None, :]
+    return tl.load(weight + output[None, :] * WINDOW.columns + column[:, None], valid, other=0.0)
+
+
+# fmt: off
+@kernel
+def convolve_kernel(
+    weight, operands, norms, outs, out_norms, residuals, partials,
+    pixels, height, width, out_height, out_width,
+    WINDOW: tl.constexpr, OPERANDS: tl.constexpr, NORMS: tl.constexpr,
+    OUTS: tl.constexpr, OUT_NORMS: tl.constexpr, RESIDUALS: tl.constexpr, MEASURED: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+):
+    """Where one step covers all columns, the weights stay on the chip and loads run ahead across tiles."""
+    STEPS: tl.constexpr = (WINDOW.columns + BLOCK_K - 1) // BLOCK_K
+    AHEAD: tl.constexpr = STAGES if STEPS == 1 else 1
+    output = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    column, channel = _columns(0, WINDOW, BLOCK_K)
+    only_weights = _weights(weight, column, output, WINDOW)
+    only_coefficients = gemm.coefficients_of(norms, channel, NORMS)
+    kept_coefficients = gemm.coefficients_of(out_norms, output, OUT_NORMS)
+    count, pivot, sums = 0, tl.zeros([BLOCK_C], tl.float32), tl.zeros([BLOCK_C, 2], tl.float32)
+
+    start, stride = tl.program_id(1) * BLOCK_P, tl.num_programs(1) * BLOCK_P
+    # With several steps, registers are scarce, and what does not change between tiles is worked out again.
+    for first in tl.range(start, pixels, stride, num_stages=AHEAD, disable_licm=STEPS > 1):
+        pixel = first + tl.arange(0, BLOCK_P)
+        corner = gemm.corners(first, pixels, height, out_height, out_width, WINDOW, BLOCK_P)
+        product = gemm.new_product(BLOCK_P, BLOCK_C, TRANSPOSED)
+        for step in tl.range(STEPS, num_stages=STAGES):
+            column, channel = _columns(step, WINDOW, BLOCK_K)
+            x, valid = gemm.gather(
+                operands, pixel, pixels, corner, column, channel, height, width, WINDOW, OPERANDS
+            )
+            weights = only_weights if STEPS == 1 else _weights(weight, column, output, WINDOW)
+            coefficients = only_coefficients if STEPS == 1 else gemm.coefficients_of(norms, channel, NORMS)
+            x = gemm.prologue(x, valid, coefficients, channel, NORMS)
+            product = gemm.accumulate(product, x, weights, TRANSPOSED, PRECISION)
+
+        y, exists = gemm.upright(product, TRANSPOSED), (pixel < pixels)[:, None]
+        if OUT_NORMS is not None:
+            out_coefficients = kept_coefficients if STEPS == 1 else parts.affine(out_norms, output, OUT_NORMS)
+            y = parts.activated(y, True, out_coefficients, output, OUT_NORMS)
+        else:
+            y += 0.0  # rounded straight from the accumulator, ptxas waits for each product before the next
+        if RESIDUALS is not None:
+            y += parts.load(residuals, pixel[:, None], exists, output, RESIDUALS).to(tl.float32)
+        if MEASURED is not None:
+            count += tl.minimum(pixels - first, BLOCK_P)
+            if first == start:
+                pivot = tl.sum(y, 0) / count
+        y = y.to(weight.dtype.element_ty)
+        parts.store(outs, y, pixel[:, None], exists, output, OUTS)
+        if MEASURED is not None:
+            difference = tl.where(exists, y.to(tl.float32) - pivot[None, :], 0.0)
+            sums += gemm.sum_pair(difference, difference * difference)
+
+    if MEASURED is not None:
+        total, squares = tl.split(sums)
+        fields = tl.cast(count, tl.float32), pivot + total / count, squares - total / count * total
+        parts.store_partials(partials, fields, output, MEASURED)
+
+
+@kernel
+def join_kernel(
+    joined, operands, norms,
+    pixels, height, width,
+    WINDOW: tl.constexpr, OPERANDS: tl.constexpr, NORMS: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+):
+    """Writes the operands out as one map: the left factor of a 1x1 convolution."""
+    channel = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    coefficients = gemm.coefficients_of(norms, channel, NORMS)
+    for first in range(tl.program_id(1) * BLOCK_P, pixels, tl.num_programs(1) * BLOCK_P):
+        pixel = first + tl.arange(0, BLOCK_P)
+        corner = gemm.corners(first, pixels, height, height, width, WINDOW, BLOCK_P)
+        x, valid = gemm.gather(
+            operands, pixel, pixels, corner, channel, channel, height, width, WINDOW, OPERANDS
+        )
+        pointers = joined + pixel.to(tl.int64)[:, None] * WINDOW.inputs + channel[None, :]
+        tl.store(pointers, gemm.prologue(x, valid, coefficients, channel, NORMS), valid)
+# fmt: on
