@@ -85,6 +85,8 @@ template <>
 struct type_caster<yk::BoxFormat> : enum_caster<yk::BoxFormat> {};
 template <>
 struct type_caster<yk::ActivationKind> : enum_caster<yk::ActivationKind> {};
+template <>
+struct type_caster<yk::Algorithm> : enum_caster<yk::Algorithm> {};
 
 // A struct is a NamedTuple of kernels/arguments.py, with the same fields in the same order.
 template <class Struct, class... Fields>
@@ -92,7 +94,10 @@ struct struct_caster {
   PYBIND11_TYPE_CASTER(Struct, const_name("tuple"));
 
   bool load(handle fields, bool) {
-    value = std::apply([](auto... field) { return Struct{field...}; }, fields.cast<std::tuple<Fields...>>());
+    make_caster<std::tuple<Fields...>> caster;
+    if (!caster.load(fields, true)) return false;
+    value = std::apply([](auto... field) { return Struct{field...}; },
+                       cast_op<std::tuple<Fields...>>(std::move(caster)));
     return true;
   }
 };
@@ -109,6 +114,29 @@ struct type_caster<yk::LossOptions> : struct_caster<yk::LossOptions, float, floa
                                                     float, float, float, yk::IouKind, bool, bool, int> {};
 template <>
 struct type_caster<yk::NmsOptions> : struct_caster<yk::NmsOptions, float, float, bool, bool> {};
+template <>
+struct type_caster<yk::Geometry>
+    : struct_caster<yk::Geometry, std::array<int, 2>, std::array<int, 2>, std::array<int, 2>> {};
+template <>
+struct type_caster<yk::Operand> : struct_caster<yk::Operand, yk::Tensor, int> {};
+template <>
+struct type_caster<yk::Result> : struct_caster<yk::Result, yk::Tensor, yk::Normalization, yk::Tensor> {};
+template <>
+struct type_caster<yk::Map> : struct_caster<yk::Map, int, int64_t, int64_t, int64_t, int64_t> {};
+template <>
+struct type_caster<yk::ConvolutionStep> : struct_caster<yk::ConvolutionStep, std::vector<std::pair<int, int>>,
+                                                        std::vector<std::pair<int, yk::Normalization>>, int,
+                                                        yk::Tensor, yk::Geometry, yk::Algorithm> {};
+template <>
+struct type_caster<yk::PoolStep> : struct_caster<yk::PoolStep, int, int, std::vector<int>, bool> {};
+template <>
+struct type_caster<yk::Linear> : struct_caster<yk::Linear, yk::Tensor, yk::Tensor> {};
+template <>
+struct type_caster<yk::FrozenLevel>
+    : struct_caster<yk::FrozenLevel, yk::Tensor, std::vector<yk::Linear>, yk::Linear> {};
+template <>
+struct type_caster<yk::FrozenHead>
+    : struct_caster<yk::FrozenHead, std::vector<yk::FrozenLevel>, yk::Tensor, yk::Tensor, bool> {};
 
 }  // namespace pybind11::detail
 
@@ -199,6 +227,29 @@ void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
   define(module, "batch_norm_backward", batch_norm_backward);
 }
 
+void bind_convolutions(py::module_ module, ChooseAlgorithm* choose_algorithm,
+                       PackedWeightSize* packed_weight_size, PackWeight* pack_weight, Convolve* convolve) {
+  module.def("choose_algorithm", [=](T weight, const Geometry& geometry, const std::array<int64_t, 3>& size,
+                                     bool is_packed_once) {
+    return static_cast<int>(choose_algorithm(weight, geometry, size, is_packed_once));
+  });
+  module.def("packed_weight_size", packed_weight_size);
+  define(module, "pack_weight", pack_weight);
+  define(module, "convolve", convolve);
+}
+
+void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Predict* predict) {
+  // Reading the steps takes longer than running a small network. The caller keeps their tensors alive.
+  module.def("bind_network", [=](const decltype(Network::maps)& maps, const decltype(Network::steps)& steps) {
+    auto run = [=, network = Network{maps, steps}](Tensors tensors, T workspace) {
+      run_network(network, tensors, workspace);
+    };
+    return py::cpp_function(run, py::call_guard<py::gil_scoped_release>());
+  });
+  define(module, "screen", screen);
+  define(module, "predict", predict);
+}
+
 }  // namespace
 }  // namespace yk
 
@@ -208,10 +259,13 @@ void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
   bind_head_loss(module.def_submodule(#name), name::head_loss_forward, name::head_loss_scratch_bytes, \
                  name::head_loss_backward);                                                           \
   bind_inference(module.def_submodule(#name), name::decode, name::nms_workspace_bytes, name::nms)
-#define YK_BIND_CPU(name)                                                                       \
-  YK_BIND_DETECTION(name);                                                                      \
-  bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward, \
-              name::pool_forward, name::pool_backward)
+#define YK_BIND_CPU(name)                                                                          \
+  YK_BIND_DETECTION(name);                                                                         \
+  bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward,    \
+              name::pool_forward, name::pool_backward);                                            \
+  bind_convolutions(module.def_submodule(#name), name::choose_algorithm, name::packed_weight_size, \
+                    name::pack_weight, name::convolve);                                            \
+  bind_frozen(module.def_submodule(#name), name::run_network, name::screen, name::predict)
 
 // A CPU submodule exists only if this processor can run it.
 PYBIND11_MODULE(_C, module) {

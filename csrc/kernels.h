@@ -4,9 +4,9 @@
 
 #include <optional>
 
-#include "math/activation.h"
 #include "math/head_loss.h"
 #include "math/nms.h"
+#include "network.h"
 
 namespace yk {
 
@@ -42,17 +42,6 @@ using NmsWorkspaceBytes = int64_t(int64_t images, int rows, int classes, bool mu
 using Suppress = void(const Nms&, const Tensor& workspace, Stream);
 
 // Feature maps are (images, channels, height, width), with one dtype and layout per call: see cpu/layout.h.
-// Per-channel tensors are contiguous, of any floating-point dtype, and optional.
-struct Normalization {
-  Tensor weight, bias, mean, variance;
-  float epsilon;
-  Activation activation;
-};
-
-struct RunningStatistics {
-  Tensor mean, variance, batches;
-  float momentum;
-};
 
 // With `running`, first sets the mean and variance to the batch's, and updates what `running` holds.
 // Then, if there is an `out`, which may be x itself, fills it with activation(normalized x) + residual.
@@ -71,6 +60,24 @@ using PoolForward = void(const Tensor& x, const Tensor& out, const Tensor& posit
                          const std::vector<int>& kernel_sizes, bool chained);
 using PoolBackward = void(const Tensor& grad_out, const Tensor& grad_x, const Tensor& positions,
                           bool channels_last, const std::vector<int>& kernel_sizes, bool chained);
+
+// A weight is (outputs, inputs, height, width), with any strides. `size` is the output's images, height and
+// width. `packed` is a contiguous vector of `packed_weight_size`, for one instruction set and algorithm.
+using ChooseAlgorithm = Algorithm(const Tensor& weight, const Geometry&, const std::array<int64_t, 3>& size,
+                                  bool is_packed_once);
+using PackedWeightSize = int64_t(const Tensor& weight, const Shares&, Algorithm);
+using PackWeight = void(const Tensor& weight, const Shares&, Algorithm, const Tensor& packed);
+using Convolve = void(const std::vector<Operand>&, const Tensor& packed, const Geometry&, Algorithm,
+                      const std::vector<Result>&);
+
+// `workspace` is contiguous (threads that take images of their own, images per pass, floats per image).
+using RunNetwork = void(const Network&, const std::vector<Tensor>& tensors, const Tensor& workspace);
+
+// `screen` lists each image's rows whose objectness passes, in the int32 `rows` (images, all rows) and
+// `counts`. `predict` fills the contiguous `decoded` with those rows and then zeros, or without a list, with
+// all rows.
+using Screen = void(const FrozenHead&, float threshold, const Tensor& rows, const Tensor& counts);
+using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts, const Tensor& decoded);
 
 #define YK_DETECTION_KERNELS                    \
   BoxIouForward box_iou_forward;                \
@@ -91,10 +98,19 @@ using PoolBackward = void(const Tensor& grad_out, const Tensor& grad_x, const Te
   PoolForward pool_forward;              \
   PoolBackward pool_backward;
 
+#define YK_CONVOLUTION_KERNELS         \
+  ChooseAlgorithm choose_algorithm;    \
+  PackedWeightSize packed_weight_size; \
+  PackWeight pack_weight;              \
+  Convolve convolve;                   \
+  RunNetwork run_network;              \
+  Screen screen;                       \
+  Predict predict;
+
 // clang-format off
-namespace baseline { YK_DETECTION_KERNELS YK_LAYER_KERNELS }
-namespace avx2 { YK_DETECTION_KERNELS YK_LAYER_KERNELS }
-namespace avx512 { YK_DETECTION_KERNELS YK_LAYER_KERNELS }
+namespace baseline { YK_DETECTION_KERNELS YK_LAYER_KERNELS YK_CONVOLUTION_KERNELS }
+namespace avx2 { YK_DETECTION_KERNELS YK_LAYER_KERNELS YK_CONVOLUTION_KERNELS }
+namespace avx512 { YK_DETECTION_KERNELS YK_LAYER_KERNELS YK_CONVOLUTION_KERNELS }
 namespace cuda { YK_DETECTION_KERNELS }
 // clang-format on
 

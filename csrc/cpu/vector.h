@@ -65,6 +65,10 @@ YK_INLINE unsigned lane_bits(Ints mask) {
 #endif
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+YK_INLINE __m256i lane_mask(int count) { return bit_cast<__m256i>(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
+#endif
+
 // The first `count` lanes of a register, from and to memory. Nothing past them is touched; loads give zeros.
 template <class Register>
 YK_INLINE Register load_lanes(const void* from, int count) {
@@ -77,6 +81,9 @@ YK_INLINE Register load_lanes(const void* from, int count) {
   if constexpr (sizeof lanes == 64) return bit_cast<Register>(_mm512_maskz_loadu_ps((1 << count) - 1, from));
   if constexpr (sizeof lanes == 32)
     return bit_cast<Register>(_mm256_maskz_loadu_epi16((1 << count) - 1, from));
+#elif defined(__AVX2__)
+  if constexpr (sizeof lanes == 32)
+    return bit_cast<Register>(_mm256_maskload_ps(static_cast<const float*>(from), lane_mask(count)));
 #endif
   memcpy(&lanes, from, count * (sizeof lanes / kLanes));
   return lanes;
@@ -93,6 +100,9 @@ YK_INLINE void store_lanes(void* to, Register lanes, int count) {
     return _mm512_mask_storeu_ps(to, (1 << count) - 1, bit_cast<__m512>(lanes));
   if constexpr (sizeof lanes == 32)
     return _mm256_mask_storeu_epi16(to, (1 << count) - 1, bit_cast<__m256i>(lanes));
+#elif defined(__AVX2__)
+  if constexpr (sizeof lanes == 32)
+    return _mm256_maskstore_ps(static_cast<float*>(to), lane_mask(count), bit_cast<__m256>(lanes));
 #endif
   memcpy(to, &lanes, count * (sizeof lanes / kLanes));
 }
@@ -199,6 +209,15 @@ YK_INLINE void stream(Element* to, Vector values) {
   }
 #else
   store(to, values);
+#endif
+}
+
+// Asks for a cache line, and takes it from the other cores. GCC's own form needs a flag that AVX2 lacks.
+YK_INLINE void prefetch_to_write(const void* address) {
+#ifdef __AVX2__
+  asm("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
 #endif
 }
 

@@ -35,7 +35,7 @@ def test_the_layers_on_every_back_end(layer_device, model, images, dtype, tolera
     expected = model.eval()(images)[1]
     frozen = yk.freeze(model.to(layer_device, dtype))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        levels = frozen._logits(images.to(layer_device))
+        levels = frozen._run(images.to(layer_device), frozen._logits)
     assert_near(dict(enumerate(levels)), dict(enumerate(expected)), tolerance)
 
 
@@ -47,7 +47,7 @@ def test_whole_models_at_any_size(name):
         images = torch.rand(shape)
         with cpu_calls() as calls:
             assert_near({0: frozen(images)}, {0: decoded(model, images)})
-        assert "decode" in calls and len(set(calls)) > 1
+        assert {"bind_network", "predict"} <= set(calls)
 
 
 def test_the_classic_decode(images):
@@ -135,7 +135,10 @@ def test_threads_with_different_sizes(model):
         assert_same_bits([*threads.map(frozen, batches)], expected)
 
 
-def test_one_graph_from_image_to_boxes(graphs, model):
+def test_one_graph_from_image_to_boxes(graphs, model, monkeypatch):
+    # The stand-in for graphs runs on the CPU, which must then take the path of a GPU.
+    monkeypatch.setattr("yolo_kernels.ops.network.program.can_run", lambda _: False)
+    monkeypatch.setattr("yolo_kernels.patching.freezing._predictor_of", lambda *_: None)
     batches = [torch.rand(2, 3, 8, 12, device=graphs.device) for _ in range(4)]
     frozen = yk.freeze(copy.deepcopy(model).to(graphs.device))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -150,6 +153,8 @@ def test_one_graph_from_image_to_boxes(graphs, model):
     [
         (torch.zeros(1, 3, 8, 8, dtype=torch.uint8), TypeError, "floating-point"),
         (torch.zeros(3, 8, 8), ValueError, "batch, channels, height, width"),
+        (torch.zeros(1, 1, 8, 8), ValueError, "3 channels, not 1"),
+        (torch.zeros(1, 3, 10, 8), ValueError, "multiples of the model's stride"),
         (torch.zeros(1, 3, 8, 8, device="meta"), ValueError, "frozen on cpu"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from ..kernels.convolver import Geometry
 from ..models.folding import fold
 from ..ops.checks import check_feature_map
 from ..ops.graphs import Graphs
+from ..ops.network.memory import Memories
 from ..ops.network.plan import Builder
+from ..ops.network.predictor import Predictor
 from ..ops.network.program import Program
 from ..ops.network.units import Unit
 from ..ops.nms import OP as NMS
@@ -45,8 +47,9 @@ class Frozen:
         self._programs: dict[Any, Program] = {
             stage.plan: _program_of(stage) for stage in self._body if stage.plan
         }
-        self._predictors = _predictors_of(self._head)
-        self._graphs = Graphs()
+        self._convolutions = _convolutions_of(self._head)
+        self._predictor = _predictor_of(self._head, self._classic)
+        self._graphs, self._memories = Graphs(), Memories()
         first = next(module for module in model.modules() if isinstance(module, nn.Conv2d)).weight
         self.device, self.dtype = first.device, first.dtype
         self.stride: Tensor = self._head.stride.clone()
@@ -87,19 +90,38 @@ class Frozen:
             raise ValueError(f"x is on {x.device}, but the model was frozen on {self.device}")
 
     def _decoded(self, x: Tensor) -> Tensor:
-        return ops.decode(self._logits(x), self._head.anchors, self._head.stride, self._classic)
+        if isinstance(predicted := self._predicted(x), Tensor):
+            return predicted
+        return ops.decode(predicted, self._head.anchors, self._head.stride, self._classic)
 
     def _boxes(self, settings: tuple[Any, ...], x: Tensor) -> ops.PaddedBoxes:
-        levels, anchors, strides = self._logits(x), self._head.anchors, self._head.stride
         options = dict(zip(_NMS_OPTIONS, settings, strict=True))
-        return ops.nms_from_logits(levels, anchors, strides, classic=self._classic, **options)
+        if isinstance(predicted := self._predicted(x, options["conf_thres"]), Tensor):
+            return ops.nms(predicted, **options)
+        anchors, strides = self._head.anchors, self._head.stride
+        return ops.nms_from_logits(predicted, anchors, strides, classic=self._classic, **options)
 
-    def _logits(self, x: Tensor) -> list[Tensor]:
-        stages = [*self._body, Stage([self._head_layer._replace(module=self._predict)])]
-        return run_stages(stages, x.to(self.dtype), lambda stage, inputs: self._programs[stage.plan](inputs))
+    def _predicted(self, x: Tensor, threshold: float | None = None) -> Tensor | list[Tensor]:
+        """What the predictor gives, if it can run, and otherwise each level's logits."""
 
-    def _predict(self, features: Sequence[Tensor]) -> list[Tensor]:
-        if self._predictors is None or (maps := self._predictors(features)) is None:
+        def run_head(features: Sequence[Tensor]) -> Tensor | list[Tensor]:
+            decoded = self._predictor(features, threshold) if self._predictor else None
+            return self._logits(features) if decoded is None else decoded
+
+        return self._run(x, run_head)
+
+    def _run(self, x: Tensor, run_head: Callable[[Sequence[Tensor]], Any]) -> Any:
+        def run_plan(stage: Stage, inputs: list[Any]) -> list[Tensor] | None:
+            # Any layer but a plain head, or a hook on one, might keep what it is given.
+            lends = stage is self._body[-1] and self._predictor is not None
+            return self._programs[stage.plan](inputs, memory, lends)
+
+        stages = [*self._body, Stage([self._head_layer._replace(module=run_head)])]
+        with self._memories.lease() as memory:
+            return run_stages(stages, x.to(self.dtype), run_plan)
+
+    def _logits(self, features: Sequence[Tensor]) -> list[Tensor]:
+        if self._convolutions is None or (maps := self._convolutions(features)) is None:
             return head.logit_views(self._head, features)
         return [by_anchor(x[:, : self._head.na * self._head.no], self._head.na) for x in maps]
 
@@ -109,7 +131,14 @@ def _program_of(stage: Stage) -> Program:
     return Program(stage.plan, [conv_arguments_of(block)[0] for block in stage.blocks])
 
 
-def _predictors_of(last: Any) -> Program | None:
+def _predictor_of(last: Any, classic: bool) -> Predictor | None:
+    if not all(map(is_pointwise, last.m)):
+        return None
+    weights, biases = [conv.weight for conv in last.m], [conv.bias for conv in last.m]
+    return Predictor(weights, biases, last.anchors, last.stride, classic)
+
+
+def _convolutions_of(last: Any) -> Program | None:
     """The head's convolutions."""
     if not all(map(is_pointwise, last.m)):
         return None

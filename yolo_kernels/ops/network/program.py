@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.convolver import Convolver
 from ..batch_norm_act import OP as BATCH_NORM
+from ..dispatch import is_traced
 from .inference import Weights, infer, weights_of
-from .job import Job, convolver_for, job_for
-from .plan import Convolve, Plan
+from .job import Job, job_for
+from .memory import Memory
+from .native import Native, Prepacked
+from .network import Network, can_run
+from .plan import Convolve, Plan, shapes_of
 from .units import Unit
 
 _MOST_SHAPES = 64
@@ -21,27 +26,45 @@ class Program:
     def __init__(self, plan: Plan, units: Sequence[Unit]) -> None:
         self.plan, self.units = plan, units
         self._weights: dict[tuple[int, ...], Weights] = {}
-        self._jobs: dict[Any, Job | None] = {}
+        self._convolvers: dict[Any, Convolver] = {}
+        self._runners: dict[Any, Job | Network | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.plan, self.units)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Tensor] | None:
-        """None where `job_for` declines."""
-        if (
-            not all(isinstance(x, Tensor) for x in inputs)
-            or (kernels := BATCH_NORM.kernels(inputs[0])) is None
-        ):
+    def __call__(
+        self, inputs: Sequence[Any], memory: Memory | None = None, lends: bool = False
+    ) -> list[Tensor] | None:
+        """None where `job_for` declines. With `lends`, the outputs may be part of `memory`."""
+        if not all(isinstance(x, Tensor) for x in inputs) or any(map(is_traced, inputs)):
+            return None
+        if (kernels := BATCH_NORM.kernels(inputs[0])) is None:
             return None
         key = kernels, *((x.shape, x.dtype, x.device) for x in inputs)
-        if (job := self._jobs.get(key)) is None:
-            if len(self._jobs) >= _MOST_SHAPES:
-                self._jobs.clear()
-            job = self._jobs[key] = job_for(self.plan, self.units, inputs)
-        return job and infer(job._replace(convolver=convolver_for(kernels)), inputs, self._weights_of)
+        if (runner := self._runners.get(key)) is None:
+            if len(self._runners) >= _MOST_SHAPES:
+                self._runners.clear()
+            runner = self._runners[key] = self._runner(inputs)
+        if isinstance(runner, Network):
+            memory = memory or Memory()
+            return runner(inputs, memory, memory if lends else Memory())
+        return runner and infer(runner, inputs, self._weights_of)
+
+    def _runner(self, inputs: Sequence[Tensor]) -> Job | Network | None:
+        if (job := job_for(self.plan, self.units, inputs)) is None:
+            if all(x.dim() == 4 and x.numel() for x in inputs):  # says why, if the sizes do not fit
+                shapes_of(
+                    self.plan, tuple(x.shape for x in inputs), tuple(unit.weight.shape for unit in self.units)
+                )
+            return None
+        if not isinstance(job.convolver, Native):
+            return job
+        job = job._replace(convolver=self._convolvers.setdefault(job.kernels, Prepacked(job.kernels)))
+        return Network(job, self._weights_of) if can_run(job) else job
 
     def _weights_of(self, job: Job, step: Convolve) -> Weights:
         if step.units not in self._weights:
             weight, norms = weights_of(job, step)
-            self._weights[step.units] = Weights(weight.contiguous(memory_format=torch.channels_last), norms)
+            weights = Weights(weight.contiguous(memory_format=torch.channels_last), norms)
+            self._weights.setdefault(step.units, weights)  # another thread may be using its own by now
         return self._weights[step.units]

@@ -1,0 +1,201 @@
+// Convolutions as one matrix product, with a row per output pixel. A row is in several *segments*: one per
+// operand of a 1 x 1 convolution, read in place, and otherwise one per row of the kernel, read from a copy.
+#include "cpu/convolution_algorithms.h"
+#include "cpu/convolution_blocks.h"
+
+namespace yk::YK_ISA {
+namespace {
+
+constexpr int kBlockRows = 96;
+
+struct Segment {
+  const float* rows[kBlockRows];
+  int64_t first, depth;  // in the packed weight's rows
+};
+
+// Rows are multiplied in whole groups. The spare ones repeat the last, and are dropped.
+void fill_last_group(Segment* segments, int count, int rows) {
+  for (Segment* segment = segments; segment < segments + count; ++segment)
+    std::fill(segment->rows + rows, segment->rows + ceil_div(rows, kPanelRows) * kPanelRows,
+              segment->rows[rows - 1]);
+}
+
+struct Block {
+  Segment* segments;
+  int segment_count = 0, rows = 0;
+  int64_t pixels[kBlockRows];
+};
+
+// The sums of an upsampled operand are taken once per *cell*, the four pixels that share its values.
+struct Cells {
+  Block block;
+  Vector sums[kBlockRows / 4][kPanelColumns];
+};
+
+template <int Columns>
+YK_INLINE void sum_group(Vector (&sums)[kPanelRows][Columns], const Block& block, int first,
+                         const float* weights, Lookahead& lookahead) {
+  for (const Segment* segment = block.segments; segment < block.segments + block.segment_count; ++segment)
+    accumulate(sums, segment->rows + first, weights + segment->first * Columns * kLanes, segment->depth,
+               lookahead);
+}
+
+template <int Columns>
+__attribute__((noinline)) void multiply_panel(const Block& block, Cells& cells, const float* weights,
+                                              Lookahead& shared_lookahead, const Column* columns) {
+  constexpr int kSums = kPanelRows * Columns;
+  Lookahead lookahead = shared_lookahead;  // a copy stays in registers
+  for (int first = 0; first < cells.block.rows; first += kPanelRows) {
+    Vector sums[kPanelRows][Columns] = {};
+    sum_group(sums, cells.block, first, weights, lookahead);
+    unrolled<kSums>([&](int i) YK_LAMBDA {
+      cells.sums[first + i / Columns][i % Columns] = sums[i / Columns][i % Columns];
+    });
+  }
+  for (int first = 0; first < block.rows; first += kPanelRows) {
+    Vector sums[kPanelRows][Columns] = {};
+    if (cells.block.rows) {
+      unrolled<kSums>([&](int i) YK_LAMBDA {
+        sums[i / Columns][i % Columns] = cells.sums[(first + i / Columns) / 4][i % Columns];
+      });
+    }
+    sum_group(sums, block, first, weights, lookahead);
+    Vector finished[Columns][kPanelRows];
+    unrolled<kSums>([&](int i)
+                        YK_LAMBDA { finished[i % Columns][i / Columns] = sums[i / Columns][i % Columns]; });
+    const int rows = std::min(kPanelRows, block.rows - first);
+#pragma GCC unroll 1
+    for (int column = 0; column < Columns; ++column) {
+      columns[column].write([&](auto finish) YK_LAMBDA {
+        for (int row = 0; row < rows; ++row) finish(block.pixels[first + row], finished[column][row]);
+      });
+    }
+  }
+  shared_lookahead = lookahead;
+}
+
+class DirectConvolution {
+ public:
+  DirectConvolution(const Input& input, const float* packed, const Geometry& geometry, const Output& output)
+      : input_(input),
+        output_(output),
+        geometry_(geometry),
+        packed_(packed),
+        depth_(input.channels * geometry.kernel[0] * geometry.kernel[1]) {}
+
+  void run() const {
+    int largest_scale = 1;
+    for (const Operand& operand : input_.operands) largest_scale = std::max(largest_scale, operand.scale);
+    const bool in_place = geometry_.is_pointwise() && input_.is_in_place() && largest_scale <= 2;
+    const int cell_pixels = in_place ? largest_scale * largest_scale : 1;
+    const int64_t segments = in_place ? input_.operands.size() : geometry_.kernel[0];
+    const int64_t table = whole_vectors(segments * sizeof(Segment) / sizeof(float));
+    const int64_t copies = kBlockRows * geometry_.kernel[0] *
+                           std::max(geometry_.kernel[1], geometry_.stride[1]) * input_.channels;
+    const Tiling tiling(output_, geometry_, in_place ? largest_scale : 1);
+    const Work work{tiling.count,
+                    output_.panels.parts,
+                    depth_ * cell_pixels,
+                    kBlockRows / cell_pixels,
+                    table + (in_place ? 0 : copies),
+                    0.05};
+    for_each_task(work, [&](const Task& task) {
+      Block block{new (task.scratch) Segment[segments]};
+      Cells cells;
+      if (in_place) {
+        point_at_operands(task, largest_scale, block, cells.block);
+      } else {
+        copy_windows(tiling, task, task.scratch + table, block);
+      }
+      multiply(tiling, task, block, cells);
+    });
+  }
+
+ private:
+  // A task's rows are cells of `side` x `side` pixels.
+  void point_at_operands(const Task& task, int side, Block& block, Block& cells) const {
+    block.rows = task.rows * side * side;
+    if (side == 1) {
+      for (int row = 0; row < block.rows; ++row) block.pixels[row] = task.first_row + row;
+    } else {
+      const int64_t width = output_.width;
+      cells.rows = task.rows;
+      for (int row = 0; row < cells.rows; ++row) {
+        const int64_t cell = cells.pixels[row] = task.first_row + row,
+                      corner = 4 * cell - 2 * (cell % (width / 2));
+        for (int i = 0; i < 4; ++i) block.pixels[4 * row + i] = corner + i / 2 * width + i % 2;
+      }
+    }
+    cells.segments = block.segments + input_.operands.size();
+    int64_t first = 0;
+    for (const Operand& operand : input_.operands) {
+      const FeatureMap<float> map(operand.x, true);
+      Block& owner = operand.scale == 1 ? block : cells;
+      Segment& segment = operand.scale == 1 ? block.segments[block.segment_count] : *--cells.segments;
+      ++owner.segment_count;
+      for (int row = 0; row < owner.rows; ++row)
+        segment.rows[row] = map.data + owner.pixels[row] * map.pixel_step;
+      segment.first = first;
+      first += segment.depth = map.channels;
+      fill_last_group(&segment, 1, owner.rows);
+    }
+  }
+
+  // The pixels of one output row share a copy.
+  void copy_windows(const Tiling& tiling, const Task& task, float* copies, Block& block) const {
+    const std::array kernel = geometry_.kernel, stride = geometry_.stride;
+    const int64_t channels = input_.channels;
+    tiling.for_each_strip(task.first_row, task.rows, task.rows, [&](const Region& pixels, int64_t count) {
+      const Region region = tiling.input_of(pixels);
+      const Window<float> window{copies, region.width * channels, channels};
+      input_.copy(region, window);
+      copies = window.at(kernel[0], 0);
+      for (int64_t i = 0; i < count; ++i, ++block.rows) {
+        block.pixels[block.rows] = task.first_row + block.rows;
+        for (int y = 0; y < kernel[0]; ++y) block.segments[y].rows[block.rows] = window.at(y, i * stride[1]);
+      }
+    });
+    block.segment_count = kernel[0];
+    for (int y = 0; y < kernel[0]; ++y) {
+      block.segments[y].depth = kernel[1] * channels;
+      block.segments[y].first = y * kernel[1] * channels;
+    }
+    fill_last_group(block.segments, kernel[0], block.rows);
+  }
+
+  void multiply(const Tiling& tiling, const Task& task, const Block& block, Cells& cells) const {
+    const EvenSplit& panels = output_.panels;
+    int64_t depth = 0;
+    for (const Block* part : {&block, static_cast<const Block*>(&cells.block)}) {
+      for (int i = 0; i < part->segment_count; ++i)
+        depth += part->segments[i].depth * ceil_div(part->rows, kPanelRows);
+    }
+    const NextLines lines(input_, output_, tiling, task);
+    Lookahead lookahead = lines.spread_over(output_.steps(task.first_panel, task.last_panel, depth));
+    auto weights_of = [&](int64_t panel) { return packed_ + panels.begin(panel) * kLanes * depth_; };
+    for (int64_t panel = task.first_panel; panel < task.last_panel; ++panel) {
+      const int64_t next = panel + 1 < task.last_panel ? panel + 1 : task.first_panel;
+      lookahead.fetch_weights(weights_of(next), panels.size(next) * kLanes * depth_,
+                              ceil_div(depth, step_depth(panels.size(panel))));
+      with_constant<kPanelColumns>(panels.size(panel), [&](auto kColumns) {
+        multiply_panel<kColumns>(block, cells, weights_of(panel), lookahead,
+                                 &output_.columns[panels.begin(panel)]);
+      });
+    }
+  }
+
+  const Input& input_;
+  const Output& output_;
+  const Geometry geometry_;
+  const float* const packed_;
+  const int64_t depth_;
+};
+
+}  // namespace
+
+void convolve_directly(const Input& input, const float* packed, const Geometry& geometry,
+                       const Output& output) {
+  DirectConvolution(input, packed, geometry, output).run();
+}
+
+}  // namespace yk::YK_ISA

@@ -1,0 +1,107 @@
+// How the threads share a product, and the memory that they work in. No sum is ever split between threads.
+#pragma once
+
+#include <cmath>
+#include <memory>
+#include <new>
+
+#include "cpu/convolution_product.h"
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace yk::YK_ISA {
+
+// Aligned memory for each thread of a team, until the calling thread's next request. Its size depends on
+// channel counts and not on the maps, so it is kept: fresh pages would cost more than a small layer. Each
+// part keeps its place too, since taking cache lines from another core is slow.
+class Scratch {
+ public:
+  static const Scratch& of(int threads, int64_t floats) {
+    thread_local Scratch scratch;
+    if (threads > scratch.threads_ || floats > scratch.step_)
+      scratch = Scratch(std::max(threads, scratch.threads_), std::max(floats, scratch.step_));
+#ifdef __SANITIZE_ADDRESS__
+    ASAN_POISON_MEMORY_REGION(scratch[0], scratch.threads_ * scratch.step_ * sizeof(float));
+    for (int thread = 0; thread < threads; ++thread)
+      ASAN_UNPOISON_MEMORY_REGION(scratch[thread], floats * sizeof(float));
+#endif
+    return scratch;
+  }
+
+  float* operator[](int thread) const { return memory_.get() + thread * step_; }
+
+ private:
+  static constexpr std::align_val_t kHugePage{2 << 20};
+  static constexpr int64_t kGrowth = 1 << 19;
+
+  struct Release {
+    void operator()(float* memory) const { operator delete(memory, kHugePage); }
+  };
+
+  Scratch() = default;
+  Scratch(int threads, int64_t floats)
+      : threads_(threads),
+        step_(ceil_div(floats, kGrowth) * kGrowth),
+        memory_(static_cast<float*>(operator new(threads * step_ * sizeof(float), kHugePage))) {
+    prefer_huge_pages(Tensor{memory_.get(), Dtype::float32, 1, {threads * step_}, {1}});
+  }
+
+  int threads_ = 0;
+  int64_t step_ = 0;
+  std::unique_ptr<float, Release> memory_;
+};
+
+// A block of rows, and the panels to multiply it by.
+struct Task {
+  int64_t first_row, rows, next_rows, first_panel, last_panel;
+  float* scratch;
+};
+
+struct Work {
+  int64_t rows, panels;
+  int64_t depth;        // multiplications per row and output channel
+  int64_t block_rows;   // at most
+  int64_t scratch;      // floats per thread
+  double reading_cost;  // of a row, in panels
+};
+
+// Calls body(task) for every block. Threads split the rows, and also the panels where rows are few: each then
+// reads fewer weights, but several read the same rows.
+template <class Body>
+void for_each_task(const Work& work, Body body) {
+  constexpr double kFetchCost = 15;  // of a panel, in rows. Fetching overlaps the arithmetic
+  constexpr int64_t kMultiplicationsPerElement = 16;
+  const int threads =
+      threads_for(work.rows * work.panels * kPanelColumns * kLanes * work.depth / kMultiplicationsPerElement);
+  EvenSplit rows{}, panels{};
+  double least = INFINITY;
+  for (int parts = 1; parts <= std::min<int64_t>(threads, work.panels); ++parts) {
+    const int64_t row_parts = std::min<int64_t>(threads / parts, work.rows);
+    const double height = ceil_div(work.rows, row_parts), width = ceil_div(work.panels, parts);
+    if (const double cost = std::max(height, kFetchCost) * width + height * work.reading_cost; cost < least) {
+      least = cost;
+      rows = {work.rows, row_parts};
+      panels = {work.panels, parts};
+    }
+  }
+  const int shares = rows.parts * panels.parts;
+  const Scratch& scratch = Scratch::of(shares, work.scratch);
+  parallel_for(shares, threads, [&](int64_t share) {
+    const int64_t row_part = share / panels.parts, panel_part = share % panels.parts;
+    const int64_t first = rows.begin(row_part), count = rows.size(row_part);
+    // Blocks are whole groups of rows, but for the last.
+    const int64_t group = std::min<int64_t>(kPanelRows, work.block_rows);
+    const auto blocks = EvenSplit::at_most(ceil_div(count, group), work.block_rows / group);
+    auto begin = [&](int64_t block) { return std::min(count, blocks.begin(block) * group); };
+    for (int64_t block = 0; block < blocks.parts; ++block) {
+      body(Task{first + begin(block), begin(block + 1) - begin(block), begin(block + 2) - begin(block + 1),
+                panels.begin(panel_part), panels.begin(panel_part + 1), scratch[share]});
+    }
+  });
+}
+
+}  // namespace yk::YK_ISA

@@ -1,0 +1,78 @@
+"""The convolver of the CPU, on our own float32 kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.arguments import Normalization
+from ...kernels.convolver import Geometry, Operand, Result
+from . import maps
+from .library import Library
+
+DIRECT = 0  # the one algorithm that takes any kernel size and stride
+UNCHANGED = Normalization(None, None, None, None, 0.0, 0, 0.0)
+
+
+class Packed(NamedTuple):
+    """A weight as one algorithm of one instruction set reads it."""
+
+    values: Tensor
+    algorithm: int
+
+
+def takes(weight: Tensor, geometry: Geometry) -> bool:
+    return weight.dtype == torch.float32 and geometry.groups == 1 and geometry.dilation == (1, 1)
+
+
+def pack(kernels: Any, weight: Tensor, shares: Sequence[int], algorithm: int) -> Packed:
+    values = weight.new_empty(kernels.packed_weight_size(weight, shares, algorithm))
+    kernels.pack_weight(weight, shares, algorithm, values)
+    return Packed(values, algorithm)
+
+
+class Native(Library):
+    """It leaves groups, dilation and half precision to the library."""
+
+    def packed(
+        self, weight: Tensor, geometry: Geometry, shares: Sequence[int], size: Sequence[int]
+    ) -> Packed:
+        """For an output of `size`: images, height and width."""
+        algorithm = self.kernels.choose_algorithm(weight, geometry[:3], size, False)
+        return pack(self.kernels, weight, shares, algorithm)
+
+    def convolution(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        if not takes(weight, geometry):
+            return super().convolution(x, weight, geometry)
+        out = maps.new_map(x, (x.shape[0], weight.shape[0], *geometry.output_size(*x.shape[2:])))
+        self.convolve([Operand(x)], weight, geometry, [Result(out, UNCHANGED)])
+        return out
+
+    def convolve(
+        self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, results: Sequence[Result]
+    ) -> None:
+        if not takes(weight, geometry):
+            return super().convolve(operands, weight, geometry, results)
+        images, _, height, width = results[0].out.shape
+        shares = [result.out.shape[1] for result in results]
+        values, algorithm = self.packed(weight, geometry, shares, (images, height, width))
+        finished = [(maps.joined(self.kernels, [Operand(x, norm)]), scale) for x, norm, scale in operands]
+        self.kernels.convolve(finished, values, geometry[:3], algorithm, results)
+
+
+class Prepacked(Native):
+    """For weights that outlive it unchanged. Each is packed once per algorithm that a size calls for."""
+
+    def __init__(self, kernels: Any) -> None:
+        super().__init__(kernels)
+        self._packed: dict[tuple[int, int], Packed] = {}
+
+    def packed(
+        self, weight: Tensor, geometry: Geometry, shares: Sequence[int], size: Sequence[int]
+    ) -> Packed:
+        key = id(weight), self.kernels.choose_algorithm(weight, geometry[:3], size, True)
+        # Of two threads that pack at once, both must get the one that is kept.
+        return self._packed.get(key) or self._packed.setdefault(
+            key, pack(self.kernels, weight, shares, key[1])
+        )
