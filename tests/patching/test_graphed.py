@@ -12,6 +12,7 @@ from torch import nn
 import yolo_kernels as yk
 from tests.support.twins import TWO_LEVELS, Twins, assert_agree, batch, small_detector
 from yolo_kernels.ops import graphs as limits
+from yolo_kernels.ops.network import tuning
 
 
 @pytest.fixture
@@ -31,6 +32,17 @@ def test_training_equals_eager_from_the_first_step(graphs):
     twins = Twins(model, make_loss=lambda model: yk.ComputeLoss(model, autobalance=True))
     assert twins.steps(8) == [False] + [True] * 7
     assert (graphs.captures, graphs.replays) == (2, 14)
+
+
+def test_the_warm_up_tunes_for_the_capture(twins, monkeypatch):
+    modes = []
+    monkeypatch.setattr(
+        yk.ops,
+        "head_loss",
+        lambda *args, op=yk.ops.head_loss: modes.append(tuning._is_graphed.get()) or op(*args),
+    )
+    twins.steps(3)
+    assert modes == [True, False, True, False, False]
 
 
 def test_an_unpatched_model(graphs):

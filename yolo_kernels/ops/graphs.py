@@ -1,5 +1,6 @@
 """Runs a function of tensors as CUDA graphs: one for each shape, bounded in number and in memory."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ..kernels.capture import EXCLUSIVE, Pool, can_capture
 from . import dispatch
+from .network.tuning import for_graphs
 
 Recording = TypeVar("Recording")
 
@@ -92,6 +94,10 @@ class Recordings(Generic[Recording]):
                 self._empty()
         return recording
 
+    def warming(self) -> contextlib.AbstractContextManager[None]:
+        """The context of an eager call, in which kernels are tuned as a capture will want them."""
+        return contextlib.nullcontext() if self.obstacle or len(self) >= MOST_GRAPHS else for_graphs()
+
     def note_warm(self, signature: Signature) -> None:
         """The work has run eagerly, so its kernels are compiled, checked and tuned."""
         if len(self._warm) >= _MOST_WARM:
@@ -108,7 +114,7 @@ class Recordings(Generic[Recording]):
             self._pool, self._pool_size = Pool(signature.device), signature.size
         try:
             # What is made in inference mode, as torch's random state for graphs, is read-only outside it.
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), for_graphs():
                 recording = record(self._pool)
         except torch.OutOfMemoryError:
             recording = None
@@ -183,7 +189,7 @@ class Graphs:
         with self._lock:
             if replay := recordings.find(signature):
                 return pytree.tree_unflatten(replay(inputs), replay.nesting)
-            with EXCLUSIVE:  # a first use synchronises
+            with EXCLUSIVE, recordings.warming():  # a first use synchronises
                 results = function(*inputs)  # again before a capture, as cuDNN keeps its plans by thread
                 if recordings.is_due(signature):
                     recordings.add(signature, lambda pool: Replay(pool, torch.no_grad()(function), inputs))

@@ -185,7 +185,8 @@ class TrainingGraphs:
             passes = recordings.add(signature, lambda pool: _Passes(pool, function, inputs, self._slots))
         if passes is None:
             self.obstacle = recordings.obstacle or "there is no graph for this shape"
-            return self._watched(function(*inputs), signature)
+            with recordings.warming():
+                return self._watched(function(*inputs), signature)
         turn = _Turn(passes, self._read)
         self.obstacle, self._turn = None, weakref.ref(turn)
         outputs = Replayed.apply(turn, inputs, *passes.parameters)
