@@ -134,6 +134,14 @@ def test_a_phones_video_is_turned_as_opencv_turns_it(degrees):
     )
 
 
+def test_a_video_whose_title_is_not_utf_8():
+    video("clip.avi", 2)
+    content = Path("clip.avi").read_bytes()
+    assert b"Lavf" in content
+    Path("clip.avi").write_bytes(content.replace(b"Lavf", b"Caf\xe9"))
+    assert command("clip.avi") == 0
+
+
 def test_a_picture_with_too_many_pixels_is_refused_from_its_header(capsys):
     for side in (16384, 16385):
         Path(f"{side}.pgm").write_bytes(f"P5 {side} 16384 255\n".encode())

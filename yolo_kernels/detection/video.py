@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -14,6 +15,8 @@ _DEFAULT_FRAME_RATE = Fraction(30)
 _LEAST_SHARE_OF_FRAMES = 0.9  # some containers only estimate their length
 _FINEST_TIME_BASE = 65535  # of MPEG-4
 _NO_FRAME = "it has no frame of video that can be decoded"
+# Before release 19, a title that is not UTF-8 is an error unless PyAV is told otherwise.
+_ANY_METADATA: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 def _name(path: Path) -> str:
@@ -27,7 +30,7 @@ class Video:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._file = av.open(_name(path), metadata_errors="replace")
+            self._file = av.open(_name(path), **_ANY_METADATA)
         except av.FFmpegError as error:
             raise UnreadableError(
                 path, error.strerror if isinstance(error, OSError) else _NO_FRAME
