@@ -32,23 +32,18 @@ struct Workspace {
   Key* keys;
   Search* searches;
   int* histograms;
-  int64_t bytes = 0;
+  int64_t bytes;
 
-  Workspace(int64_t images, int possible, void* memory)
+  Workspace(int64_t images, int possible, const Tensor& memory)
       : room(minimum(possible, kRoom)),
         most_ranked(minimum(possible, kMostCandidates)),
         can_overflow(possible > kRoom) {
-    carve(ranked, images * most_ranked, memory);
-    carve(keys, images * room, memory);
-    carve(searches, images, memory);
-    carve(histograms, can_overflow ? images * kDigits : 0, memory);
-  }
-
-  // In order of falling alignment, so no padding is needed.
-  template <class Element>
-  void carve(Element*& array, int64_t count, void* memory) {
-    array = reinterpret_cast<Element*>(reinterpret_cast<uintptr_t>(memory) + bytes);
-    bytes += count * sizeof(Element);
+    Arena arena(memory);
+    arena.carve(ranked, images * most_ranked);
+    arena.carve(keys, images * room);
+    arena.carve(searches, images);
+    arena.carve(histograms, can_overflow ? images * kDigits : 0);
+    bytes = arena.bytes();
   }
 };
 
@@ -271,14 +266,13 @@ __global__ void suppress_kernel(const __grid_constant__ Nms nms, Workspace works
 }  // namespace
 
 int64_t nms_workspace_bytes(int64_t images, int rows, int classes, bool multi_label) {
-  return Workspace(images, possible_candidates(rows, classes, multi_label), nullptr).bytes;
+  return Workspace(images, possible_candidates(rows, classes, multi_label), {}).bytes;
 }
 
 void nms(const Nms& nms, const Tensor& memory, Stream stream) {
   const int64_t images = nms.predictions.images;
   const int rows = nms.predictions.rows;
-  const Workspace workspace(images, possible_candidates(rows, nms.classes, nms.options.multi_label),
-                            memory.data);
+  const Workspace workspace(images, possible_candidates(rows, nms.classes, nms.options.multi_label), memory);
   const unsigned row_blocks = blocks_for(rows, kThreads, 1024);
 
   launch(reset_kernel, images, 1, stream, workspace);
