@@ -1,7 +1,8 @@
 """Tensors kept for a backward kernel, which trusts their sizes.
 
 Autograd notices writes to a saved tensor, but not an assignment to its `data`, as in pruning or `half()`. And
-a saved-tensor hook may hand back other strides, as `save_on_cpu` does: so lay out again what `saved` returns.
+a saved-tensor hook may hand back other strides, as `save_on_cpu` does: `saved` makes vectors contiguous,
+and its caller lays out the rest again.
 """
 
 from typing import Any
@@ -18,11 +19,11 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
     ctx.forms = _forms(tensors)
 
 
-def saved(ctx: Any) -> tuple[Any, ...]:
+def saved(ctx: Any) -> list[Any]:
     tensors = ctx.saved_tensors
     if (forms := _forms(tensors)) != ctx.forms:
         before, after = next(pair for pair in zip(ctx.forms, forms, strict=True) if pair[0] != pair[1])
         raise RuntimeError(
             f"a tensor was replaced between forward and backward: it was {before}, and is {after}"
         )
-    return tensors
+    return [tensor.contiguous() if tensor is not None and tensor.dim() == 1 else tensor for tensor in tensors]
