@@ -14,8 +14,6 @@ from yolo_kernels.models.boxes import centres_to_corners
 from yolo_kernels.reference.batch_norm_act import ACTIVATIONS
 from yolo_kernels.reference.box_iou import FORMATS, KINDS
 
-SLOW_BACK_ENDS = ("interpreted", "emulated")
-
 
 def one_of(draw, *choices):
     return draw(st.sampled_from(choices))
@@ -145,24 +143,38 @@ def target_building(draw, device):
         assert_same_bits(found, ops.build_targets(targets, anchors, grids, 4, 9, **settings))
 
 
+def loss_options(draw):
+    weights = {"obj_pw": [1.0, 1.7], "cls_pw": [1.0, 0.6], "label_smoothing": [0.0, 0.1], "gr": [1.0, 0.4]}
+    switches = {"sort_obj_iou": [False, True], "classic": [False, True]}
+    return ops.LossOptions(**options(draw, **weights, **switches, fl_gamma=[0.0, 1.5], iou=KINDS))
+
+
 def loss(draw, device):
     levels, anchors, _ = head(draw, device, draw(dtypes))
-    targets = targets_for(draw, len(levels[0]), levels[0].shape[4] - 5, device)
-    choices = {
-        "obj_pw": [1.0, 1.7],
-        "cls_pw": [1.0, 0.6],
-        "fl_gamma": [0.0, 1.5],
-        "label_smoothing": [0.0, 0.1],
-    }
-    switches = {"sort_obj_iou": [False, True], "classic": [False, True]}
-    settings = ops.LossOptions(**options(draw, **choices, **switches, gr=[1.0, 0.4], iou=KINDS))
+    targets, settings = targets_for(draw, len(levels[0]), levels[0].shape[4] - 5, device), loss_options(draw)
 
     def op(*levels):
-        return ops.detection_loss(
-            levels, targets.to(levels[0].device), anchors.to(levels[0].device), settings
-        )[0]
+        place = levels[0].device
+        return ops.detection_loss(levels, targets.to(place), anchors.to(place), settings)[0]
 
     check(draw, op, [logits.requires_grad_() for logits in levels], 1e-4)
+
+
+def head_and_loss(draw, device):
+    dtype, (levels, anchors, _) = draw(dtypes), head(draw, device, torch.float32)
+    images, per_cell, _, _, outputs = levels[0].shape
+    targets, settings, tensors = targets_for(draw, images, outputs - 5, device), loss_options(draw), []
+    for logits in levels:
+        channels = draw(sizes(70))
+        x = torch.randn(images, channels, *logits.shape[2:4]).to(device, dtype)
+        weight = torch.randn(per_cell * outputs, channels, 1, 1, device=device) / channels**0.5
+        tensors += [leaf(draw, values) for values in (x, weight, torch.randn(len(weight), device=device))]
+
+    def op(*tensors):
+        place, parts = tensors[0].device, (tensors[first::3] for first in range(3))
+        return ops.head_loss(*parts, targets.to(place), anchors.to(place), settings)[0]
+
+    check(draw, op, tensors, 1e-4)
 
 
 def decoding(draw, device):
@@ -193,16 +205,11 @@ def suppression(draw, device):
         assert_same_bits(with_masks, ops.nms(rows, nm=masks, **settings))
 
 
-def run(check, device, request):
-    is_slow = any(name in request.node.name for name in SLOW_BACK_ENDS)
-    examples(4 if is_slow else 20)(check)(device)
-
-
 @pytest.mark.parametrize("check", [pooling, batch_norm, whole_block])
 def test_layers(layer_device, check, request):
-    run(check, layer_device, request)
+    examples(5 if "interpreted" in request.node.name else 20)(check)(layer_device)
 
 
-@pytest.mark.parametrize("check", [iou, target_building, loss, decoding, suppression])
-def test_detection(detection_device, check, request):
-    run(check, detection_device, request)
+@pytest.mark.parametrize("check", [iou, target_building, loss, head_and_loss, decoding, suppression])
+def test_detection(detection_device, check):
+    examples(20)(check)(detection_device)

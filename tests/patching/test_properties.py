@@ -43,7 +43,7 @@ def detector(draw):
     for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.weight.data.uniform_(0.5, 1.5), norm.bias.data.normal_(), norm.running_mean.normal_(0, 0.2)
         norm.train(draw(st.integers(0, 5)) < 5)
-    for parameter in list(model.parameters())[: draw(st.sampled_from([0, 0, 1, 3, 7]))]:
+    for parameter in list(model.model[:-1].parameters())[: draw(st.sampled_from([0, 0, 1, 3, 7]))]:
         parameter.requires_grad_(False)
     return model
 
