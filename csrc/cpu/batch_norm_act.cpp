@@ -1,29 +1,12 @@
 // BatchNorm, activation and residual. Each direction is a reduction over the map, a little arithmetic per
 // channel, and a second sweep that writes the result. The activation is recomputed, never stored.
-#include <cmath>
-
-#include "cpu/activation.h"
+#include "cpu/affine.h"
 #include "cpu/channel_sweep.h"
 #include "cpu/memory.h"
 #include "kernels.h"
 
 namespace yk::YK_ISA {
 namespace {
-
-// z = (x - mean) * scale + bias. Folding the mean into the bias would cancel when it dwarfs the spread.
-struct Affine {
-  std::vector<float> mean, scale, bias, inverse_deviation;
-
-  explicit Affine(int64_t channels)
-      : mean(channels + kLanes), scale(mean), bias(mean), inverse_deviation(mean) {}
-
-  void set(const Normalization& norm, int64_t c) {
-    mean[c] = norm.mean ? norm.mean.get(c) : 0.0f;
-    inverse_deviation[c] = norm.variance ? 1 / std::sqrt(norm.variance.get(c) + norm.epsilon) : 1.0f;
-    scale[c] = (norm.weight ? norm.weight.get(c) : 1.0f) * inverse_deviation[c];
-    bias[c] = norm.bias ? norm.bias.get(c) : 0.0f;
-  }
-};
 
 // The variance is summed about a value near each channel's mean, so that it does not cancel. That is the
 // median of three scattered samples, since any one, such as a padded corner, may be an outlier.
@@ -37,6 +20,16 @@ std::vector<float> typical_values(const FeatureMap<Element>& x) {
     values[c] = maximum(minimum(a, b), minimum(maximum(a, b), read(third + offset)));
   }
   return values;
+}
+
+// A function from a place in the tile to its channels' lanes.
+template <bool ChannelsLast>
+YK_INLINE auto lanes_of(const Affine& affine, const Tile& tile) {
+  if constexpr (ChannelsLast) {
+    return [tables = affine.tables()](const Place& place) YK_LAMBDA { return tables.from(place.channel); };
+  } else {
+    return [lanes = affine.tables().only(tile.channel)](const Place&) YK_LAMBDA { return lanes; };
+  }
 }
 
 void blend(const Tensor& running, int64_t c, double value, double momentum) {
@@ -74,11 +67,10 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
     affine.set(norm, c);
   };
   auto write = [&](const Tile& tile) {
-    const auto mean = Sweep::table(affine.mean, tile), scale = Sweep::table(affine.scale, tile),
-               bias = Sweep::table(affine.bias, tile);
+    const auto lanes = lanes_of<ChannelsLast>(affine, tile);
     specialize(norm.activation, [&](Activation activation) YK_LAMBDA {
       sweep.for_each(tile, [=](const Place& place) YK_LAMBDA {
-        Vector y = activate(activation, (place.load(x) - mean(place)) * scale(place) + bias(place));
+        Vector y = lanes(place).forward(activation, place.load(x));
         if (residual.data) y += place.load(residual);
         writer.store(place.in(out), y, place.count);
       });
@@ -89,7 +81,6 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
   if (running && running->batches) ++*running->batches.as<int64_t>();
 }
 
-// With g the gradient at z and x^ the normalised x: grad_x = scale * (g - mean(g) - x^ mean(g x^)).
 template <class Element, bool ChannelsLast>
 void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tensor& grad_x_tensor,
               const Normalization& norm, bool reduces, float* grad_weight, float* grad_bias, int64_t count) {
@@ -97,44 +88,31 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
   const FeatureMap<Element> x(x_tensor, ChannelsLast), grad_out(grad_out_tensor, ChannelsLast),
       grad_x(grad_x_tensor, ChannelsLast);
   Sweep sweep(x.images, x.channels, x.pixels);
-  Affine affine(x.channels);
-  for (int64_t c = 0; c < x.channels; ++c) affine.set(norm, c);
-  std::vector<float> offsets(x.channels + kLanes), slopes(offsets);
+  Affine affine(norm, x.channels, count);
   const Writer writer(grad_x_tensor, grad_x.run());
 
-  // Calls use(place, x - mean, g) over a tile.
-  auto for_each_gradient = [&](const Tile& tile, auto use) YK_LAMBDA {
-    const auto mean = Sweep::table(affine.mean, tile), scale = Sweep::table(affine.scale, tile),
-               bias = Sweep::table(affine.bias, tile);
+  // Calls use(place, its lanes, the activation) over a tile.
+  auto for_each_place = [&](const Tile& tile, auto use) YK_LAMBDA {
+    const auto lanes = lanes_of<ChannelsLast>(affine, tile);
     specialize(norm.activation, [&](Activation activation) YK_LAMBDA {
-      sweep.for_each(tile, [=](const Place& place) YK_LAMBDA {
-        const Vector centred = place.load(x) - mean(place);
-        const Vector z = centred * scale(place) + bias(place);
-        use(place, centred, activate_backward(activation, z, place.load(grad_out)));
-      });
+      sweep.for_each(tile, [=](const Place& place) YK_LAMBDA { use(place, lanes(place), activation); });
     });
   };
   auto reduce = [&](const Tile& tile, TileSums<ChannelsLast>& sums) {
-    for_each_gradient(tile, [&sums](const Place& place, Vector centred, Vector g) YK_LAMBDA {
-      sums.add(place, Sweep::mask(g, place), Sweep::mask(g * centred, place));
-    });
+    for_each_place(
+        tile, [=, &sums](const Place& place, const AffineLanes& lanes, Activation activation) YK_LAMBDA {
+          const auto [first, second] = lanes.terms(activation, place.load(x), place.load(grad_out));
+          sums.add(place, Sweep::mask(first, place), Sweep::mask(second, place));
+        });
   };
   auto finish = [&](int64_t c, Totals totals) {
-    if (reduces) {
-      grad_bias[c] = totals.first;
-      grad_weight[c] = totals.second * affine.inverse_deviation[c];
-    }
-    if (count > 0) {
-      offsets[c] = grad_bias[c] / count;
-      slopes[c] = grad_weight[c] / count * affine.inverse_deviation[c];
-    }
+    if (reduces) affine.write_gradients(c, totals.first, totals.second, grad_weight, grad_bias);
+    affine.read_gradients(c, grad_weight, grad_bias);
   };
   auto write = [&](const Tile& tile) {
-    const auto scale = Sweep::table(affine.scale, tile), offset = Sweep::table(offsets, tile),
-               slope = Sweep::table(slopes, tile);
-    for_each_gradient(tile, [=](const Place& place, Vector centred, Vector g) YK_LAMBDA {
-      if (count > 0) g -= offset(place) + centred * slope(place);
-      writer.store(place.in(grad_x), g * scale(place), place.count);
+    for_each_place(tile, [=](const Place& place, const AffineLanes& lanes, Activation activation) YK_LAMBDA {
+      writer.store(place.in(grad_x), lanes.backward(activation, place.load(x), place.load(grad_out)),
+                   place.count);
     });
     writer.finish();
   };

@@ -1,0 +1,98 @@
+// A normalisation as tables with an entry per channel, and its arithmetic on one register.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "cpu/activation.h"
+#include "normalization.h"
+
+namespace yk::YK_ISA {
+
+// z = (x - mean) * scale + bias. Folding the mean into the bias would cancel when it dwarfs the spread.
+// With g the gradient at z and x^ the normalised x: grad_x = scale * (g - mean(g) - x^ mean(g x^)).
+struct AffineLanes {
+  Vector mean, scale, bias, offset, slope;
+  bool is_measured;  // whether the mean and variance depend on x
+
+  YK_INLINE Vector forward(Activation activation, Vector x) const {
+    return activate(activation, (x - mean) * scale + bias);
+  }
+
+  // What the gradients of the bias and the weight sum: g, and g * (x - mean).
+  YK_INLINE std::pair<Vector, Vector> terms(Activation activation, Vector x, Vector grad_out) const {
+    const Vector g = activate_backward(activation, (x - mean) * scale + bias, grad_out);
+    return {g, g * (x - mean)};
+  }
+
+  YK_INLINE Vector backward(Activation activation, Vector x, Vector grad_out) const {
+    Vector g = terms(activation, x, grad_out).first;
+    if (is_measured) g -= offset + (x - mean) * slope;
+    return g * scale;
+  }
+};
+
+class Affine {
+ public:
+  // Unlike a std::vector's, a copy of this stays in registers across stores.
+  struct Tables {
+    const float* values;
+    int64_t step;
+    bool is_measured;
+
+    // The channels from `c` on, one in each lane.
+    YK_INLINE AffineLanes from(int64_t c) const {
+      return lanes([&](int table) YK_LAMBDA { return load(values + table * step + c); });
+    }
+    YK_INLINE AffineLanes only(int64_t c) const {
+      return lanes([&](int table) YK_LAMBDA { return splat<Vector>(values[table * step + c]); });
+    }
+
+    template <class Read>
+    YK_INLINE AffineLanes lanes(Read read) const {
+      return {read(kMean), read(kScale), read(kBias), read(kOffset), read(kSlope), is_measured};
+    }
+  };
+
+  // `count` is how many values per channel gave the mean and variance, where a gradient needs to know.
+  explicit Affine(int64_t channels, int64_t count = 0)
+      : step_(ceil_div(channels, kLanes)), count_(count), values_(kTables * step_) {}
+
+  Affine(const Normalization& norm, int64_t channels, int64_t count = 0) : Affine(channels, count) {
+    for (int64_t c = 0; c < channels; ++c) set(norm, c);
+  }
+
+  void set(const Normalization& norm, int64_t c) {
+    at(kMean, c) = norm.mean ? norm.mean.get(c) : 0.0f;
+    at(kInverseDeviation, c) = norm.variance ? 1 / std::sqrt(norm.variance.get(c) + norm.epsilon) : 1.0f;
+    at(kScale, c) = (norm.weight ? norm.weight.get(c) : 1.0f) * inverse_deviation(c);
+    at(kBias, c) = norm.bias ? norm.bias.get(c) : 0.0f;
+  }
+
+  // From the totals of `terms`.
+  void write_gradients(int64_t c, double first, double second, float* grad_weight, float* grad_bias) const {
+    grad_bias[c] = first;
+    grad_weight[c] = second * inverse_deviation(c);
+  }
+
+  void read_gradients(int64_t c, const float* grad_weight, const float* grad_bias) {
+    if (count_ == 0) return;
+    at(kOffset, c) = grad_bias[c] / count_;
+    at(kSlope, c) = grad_weight[c] / count_ * inverse_deviation(c);
+  }
+
+  Tables tables() const {
+    return {reinterpret_cast<const float*>(values_.data()), step_ * kLanes, count_ > 0};
+  }
+
+ private:
+  enum { kMean, kScale, kBias, kOffset, kSlope, kInverseDeviation, kTables };
+
+  float& at(int table, int64_t c) { return reinterpret_cast<float*>(&values_[table * step_])[c]; }
+  float inverse_deviation(int64_t c) const { return tables().values[kInverseDeviation * step_ * kLanes + c]; }
+
+  int64_t step_, count_;
+  std::vector<Vector> values_;
+};
+
+}  // namespace yk::YK_ISA
