@@ -118,7 +118,8 @@ template <>
 struct type_caster<yk::Geometry>
     : struct_caster<yk::Geometry, std::array<int, 2>, std::array<int, 2>, std::array<int, 2>> {};
 template <>
-struct type_caster<yk::Operand> : struct_caster<yk::Operand, yk::Tensor, int> {};
+struct type_caster<yk::Operand>
+    : struct_caster<yk::Operand, yk::Tensor, std::optional<yk::Normalization>, int> {};
 template <>
 struct type_caster<yk::Result> : struct_caster<yk::Result, yk::Tensor, yk::Normalization, yk::Tensor> {};
 template <>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "normalization.h"
@@ -27,9 +28,10 @@ enum class Algorithm {
   folded_tiles_of_4,   // 6 x 6, stride 2: a 3 x 3 over squares of four pixels
 };
 
-// `x` may have any strides, and is read in place if it is channels-last.
+// `x` may have any strides, and is read in place if it is channels-last. With a `norm`, it must be.
 struct Operand {
   Tensor x;
+  std::optional<Normalization> norm;
   int scale;
 };
 

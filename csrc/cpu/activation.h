@@ -62,4 +62,12 @@ YK_INLINE void specialize(Activation activation, Body body) {
   activation.kind == ActivationKind::silu ? body(Activation{ActivationKind::silu, 0}) : body(activation);
 }
 
+// Calls body(activation, count), with a copy of the body for whole registers with SiLU.
+template <class Body>
+YK_INLINE void specialize(Activation activation, int count, Body body) {
+  if (count == kLanes && activation.kind == ActivationKind::silu)
+    return body(Activation{ActivationKind::silu, 0}, kLanes);
+  body(activation, count);
+}
+
 }  // namespace yk::YK_ISA

@@ -13,12 +13,15 @@ struct Tiling {
   Geometry geometry;
   int64_t side, down, across, count;
 
-  Tiling(const Output& output, const Geometry& geometry, int side)
+  Tiling(int64_t images, int64_t height, int64_t width, const Geometry& geometry, int side)
       : geometry(geometry),
         side(side),
-        down(ceil_div(output.height, side)),
-        across(ceil_div(output.width, side)),
-        count(output.images * down * across) {}
+        down(ceil_div(height, side)),
+        across(ceil_div(width, side)),
+        count(images * down * across) {}
+
+  Tiling(const Output& output, const Geometry& geometry, int side)
+      : Tiling(output.images, output.height, output.width, geometry, side) {}
 
   // Calls body(output pixels, tiles) for each *strip*: up to `longest` tiles that lie side by side.
   template <class Body>
@@ -41,39 +44,15 @@ struct Tiling {
   }
 };
 
-// The cache lines that the block after a task's will read and write, or the first of them if they are many.
-class NextLines {
+// The cache lines of some regions of maps, or the first of them if they are many.
+class CacheLines {
  public:
-  NextLines(const Input& input, const Output& output, const Tiling& tiling, const Task& task) {
+  CacheLines() {
     lines_[0] =
         reinterpret_cast<uintptr_t>(this);  // if there are none: null would miss the TLB on every step
-    const int64_t first = output.panels.begin(task.first_panel), last = output.panels.begin(task.last_panel);
-    tiling.for_each_strip(
-        task.first_row + task.rows, task.next_rows, task.next_rows, [&](const Region& pixels, int64_t) {
-          const Region window = tiling.input_of(pixels);
-          for (const auto& [map, scale] : input.operands) {
-            const auto [image, top, left, height, width] = window;
-            add(map,
-                scale == 1 ? window : Region{image, top / scale, left / scale, height / scale, width / scale},
-                0, map.shape[1]);
-          }
-          int64_t column = 0;
-          for (const Result& result : output.results) {
-            const int64_t channels = result.out.shape[1],
-                          begin = std::max<int64_t>(0, (first - column) * kLanes),
-                          end = std::min(channels, (last - column) * kLanes);
-            add(result.out, pixels, begin, end - begin);
-            if (result.residual) add(result.residual, pixels, begin, end - begin);
-            column += ceil_div(channels, kLanes);
-          }
-        });
   }
 
   Lookahead spread_over(int64_t steps) const { return {lines_, count_, std::max<int64_t>(1, steps)}; }
-
- private:
-  static constexpr int64_t kCapacity = 4096, kLine = 64, kAddresses = sizeof(Vector) / sizeof(uintptr_t);
-  using Addresses = uintptr_t __attribute__((vector_size(sizeof(Vector))));
 
   void add(const Tensor& map, const Region& region, int64_t first_channel, int64_t channels) {
     const int64_t top = std::max<int64_t>(0, region.top),
@@ -100,8 +79,38 @@ class NextLines {
     count_ = count;
   }
 
+ private:
+  static constexpr int64_t kCapacity = 4096, kLine = 64, kAddresses = sizeof(Vector) / sizeof(uintptr_t);
+  using Addresses = uintptr_t __attribute__((vector_size(sizeof(Vector))));
+
   int64_t count_ = 0;
   uintptr_t lines_[kCapacity + kAddresses];
+};
+
+// The cache lines that the block after a task's will read and write.
+struct NextLines : CacheLines {
+  NextLines(const Input& input, const Output& output, const Tiling& tiling, const Task& task) {
+    const int64_t first = output.panels.begin(task.first_panel), last = output.panels.begin(task.last_panel);
+    tiling.for_each_strip(
+        task.first_row + task.rows, task.next_rows, task.next_rows, [&](const Region& pixels, int64_t) {
+          const Region window = tiling.input_of(pixels);
+          for (const auto& [map, norm, scale] : input.operands) {
+            const auto [image, top, left, height, width] = window;
+            add(map,
+                scale == 1 ? window : Region{image, top / scale, left / scale, height / scale, width / scale},
+                0, map.shape[1]);
+          }
+          int64_t column = 0;
+          for (const Result& result : output.results) {
+            const int64_t channels = result.out.shape[1],
+                          begin = std::max<int64_t>(0, (first - column) * kLanes),
+                          end = std::min(channels, (last - column) * kLanes);
+            add(result.out, pixels, begin, end - begin);
+            if (result.residual) add(result.residual, pixels, begin, end - begin);
+            column += ceil_div(channels, kLanes);
+          }
+        });
+  }
 };
 
 }  // namespace yk::YK_ISA

@@ -86,7 +86,7 @@ class DirectConvolution {
   void run() const {
     int largest_scale = 1;
     for (const Operand& operand : input_.operands) largest_scale = std::max(largest_scale, operand.scale);
-    const bool in_place = geometry_.is_pointwise() && input_.is_in_place() && largest_scale <= 2;
+    const bool in_place = geometry_.is_pointwise() && input_.has_whole_pixels() && largest_scale <= 2;
     const int cell_pixels = in_place ? largest_scale * largest_scale : 1;
     const int64_t segments = in_place ? input_.operands.size() : geometry_.kernel[0];
     const int64_t table = whole_vectors(segments * sizeof(Segment) / sizeof(float));
@@ -97,13 +97,13 @@ class DirectConvolution {
                     output_.panels.parts,
                     depth_ * cell_pixels,
                     kBlockRows / cell_pixels,
-                    table + (in_place ? 0 : copies),
+                    table + (in_place && input_.is_in_place() ? 0 : copies),
                     0.05};
     for_each_task(work, [&](const Task& task) {
       Block block{new (task.scratch) Segment[segments]};
       Cells cells;
       if (in_place) {
-        point_at_operands(task, largest_scale, block, cells.block);
+        point_at_operands(task, largest_scale, task.scratch + table, block, cells.block);
       } else {
         copy_windows(tiling, task, task.scratch + table, block);
       }
@@ -112,8 +112,8 @@ class DirectConvolution {
   }
 
  private:
-  // A task's rows are cells of `side` x `side` pixels.
-  void point_at_operands(const Task& task, int side, Block& block, Block& cells) const {
+  // A task's rows are cells of `side` x `side` pixels. Operands with a `norm` are activated into `copies`.
+  void point_at_operands(const Task& task, int side, float* copies, Block& block, Block& cells) const {
     block.rows = task.rows * side * side;
     if (side == 1) {
       for (int row = 0; row < block.rows; ++row) block.pixels[row] = task.first_row + row;
@@ -128,13 +128,22 @@ class DirectConvolution {
     }
     cells.segments = block.segments + input_.operands.size();
     int64_t first = 0;
-    for (const Operand& operand : input_.operands) {
+    for (size_t index = 0; index < input_.operands.size(); ++index) {
+      const Operand& operand = input_.operands[index];
       const FeatureMap<float> map(operand.x, true);
       Block& owner = operand.scale == 1 ? block : cells;
       Segment& segment = operand.scale == 1 ? block.segments[block.segment_count] : *--cells.segments;
       ++owner.segment_count;
       for (int row = 0; row < owner.rows; ++row)
         segment.rows[row] = map.data + owner.pixels[row] * map.pixel_step;
+      if (operand.norm) {
+        const int run =
+            side == 1 || operand.scale > 1 ? owner.rows : side;  // of pixels that lie side by side
+        for (int row = 0; row < owner.rows; row += run)
+          input_.activate_run(index, segment.rows[row], map.pixel_step, run, copies + row * map.channels,
+                              map.channels);
+        for (int row = 0; row < owner.rows; ++row, copies += map.channels) segment.rows[row] = copies;
+      }
       segment.first = first;
       first += segment.depth = map.channels;
       fill_last_group(&segment, 1, owner.rows);

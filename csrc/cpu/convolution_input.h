@@ -1,8 +1,9 @@
-// A convolution's input: its operands side by side, enlarged, and surrounded by zeros.
+// A convolution's input: its operands side by side, activated, enlarged, and surrounded by zeros.
 // Whatever is not read in place goes through `Input::copy`.
 #pragma once
 
 #include "convolution.h"
+#include "cpu/affine.h"
 #include "cpu/convolution_product.h"
 #include "cpu/layout.h"
 
@@ -38,17 +39,27 @@ YK_INLINE Window<float> window_of(const Tensor& map, int64_t image) {
 
 struct Input {
   const std::vector<Operand>& operands;
+  std::vector<Affine> affines;  // one for each operand
   int64_t channels = 0, height, width;
 
   explicit Input(const std::vector<Operand>& operands)
       : operands(operands),
         height(operands[0].x.shape[2] * operands[0].scale),
         width(operands[0].x.shape[3] * operands[0].scale) {
-    for (const Operand& operand : operands) channels += operand.x.shape[1];
+    for (const auto& [map, norm, scale] : operands) {
+      channels += map.shape[1];
+      affines.push_back(norm ? Affine(*norm, map.shape[1]) : Affine(0));
+    }
   }
 
   // Whether each operand's values can be used as they lie in memory.
   bool is_in_place() const {
+    return has_whole_pixels() && std::none_of(operands.begin(), operands.end(), [](const Operand& operand) {
+             return operand.norm.has_value();
+           });
+  }
+
+  bool has_whole_pixels() const {
     return std::all_of(operands.begin(), operands.end(),
                        [](const Operand& operand) { return is_channels_last(operand.x); });
   }
@@ -71,9 +82,12 @@ struct Input {
     if (inside.height <= 0 || inside.width <= 0) return;
     const uint64_t down = top - region.top, across = left - region.left;
     Window<float> part = to;
-    for (const auto& [map, scale] : operands) {
-      if (Fold == 2 && scale == 1 && map.stride[3] == 1 &&
-          (down | across | inside.height | inside.width) % 2 == 0) {
+    for (size_t index = 0; index < operands.size(); ++index) {
+      const auto& [map, norm, scale] = operands[index];
+      if (norm) {
+        activate_pixels<Fold>(index, inside, part, down, across);
+      } else if (Fold == 2 && scale == 1 && map.stride[3] == 1 &&
+                 (down | across | inside.height | inside.width) % 2 == 0) {
         fold_planes(map, inside, {part.at(down / 2, across / 2), to.row_step, to.pixel_step});
       } else if (scale == 1) {
         copy_pixels<Fold>(map, 1, inside, part, down, across);
@@ -84,7 +98,43 @@ struct Input {
     }
   }
 
+  // Some pixels of a channels-last operand, with its `norm` applied.
+  template <int Fold = 1>
+  void activate_run(size_t index, const float* from, int64_t from_step, int64_t pixels, float* to,
+                    int64_t to_step) const {
+    const Affine::Tables tables = affines[index].tables();
+    specialize(operands[index].norm->activation, [&](Activation activation) YK_LAMBDA {
+      for_each_vector(0, operands[index].x.shape[1], [&](int64_t c, int count) YK_LAMBDA {
+        const AffineLanes lanes = tables.from(c);
+        for (int64_t x = 0; x < pixels; ++x)
+          store_strided(to + x * to_step + c * Fold * Fold, Fold * Fold,
+                        lanes.forward(activation, load(from + x * from_step + c, count)), count);
+      });
+    });
+  }
+
  private:
+  template <int Fold>
+  static YK_INLINE float* folded(const Window<float>& to, uint64_t y, uint64_t x) {
+    return to.at(y / Fold, x / Fold) + y % Fold * Fold + x % Fold;
+  }
+
+  template <int Fold>
+  void activate_pixels(size_t index, const Region region, const Window<float> to, uint64_t down,
+                       uint64_t across) const {
+    const auto& [map, norm, scale] = operands[index];
+    const Window<float> from = window_of(map, region.image);
+    const int64_t run = scale == 1 && Fold == 1 ? region.width : 1;
+    for (int64_t y = 0; y < region.height; ++y) {
+      for (int64_t x = 0; x < region.width; x += run) {
+        const float* const source = scale == 1 ? from.at(region.top + y, region.left + x)
+                                               : from.at((region.top + y) / scale, (region.left + x) / scale);
+        activate_run<Fold>(index, source, from.pixel_step, run, folded<Fold>(to, down + y, across + x),
+                           to.pixel_step);
+      }
+    }
+  }
+
   // An image as it usually arrives. Two squares of a plane are two short loads, interleaved.
   static void fold_planes(const Tensor& map, const Region region, const Window<float> to) {
     using Pairs = double __attribute__((vector_size(16)));
@@ -114,9 +164,7 @@ struct Input {
     for (int64_t y = 0; y < region.height; ++y) {
       auto source = [&](int64_t x)
                         YK_LAMBDA { return from.at((region.top + y) / scale, (region.left + x) / scale); };
-      auto target = [&](int64_t x) YK_LAMBDA {
-        return to.at((down + y) / Fold, (across + x) / Fold) + (down + y) % Fold * Fold + (across + x) % Fold;
-      };
+      auto target = [&](int64_t x) YK_LAMBDA { return folded<Fold>(to, down + y, across + x); };
       if (Fold == 1 && channel_step == 1) {
         for (int64_t x = 0; x < region.width; ++x) {
           for_each_vector(0, channels, [&](int64_t c, int count) YK_LAMBDA {

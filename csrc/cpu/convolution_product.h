@@ -27,6 +27,13 @@ struct EvenSplit {
   int64_t size(int64_t part) const { return begin(part + 1) - begin(part); }
 };
 
+// Rows in groups of nearly one size, since a short group leaves the multipliers idle.
+struct Groups {
+  int count, size, larger;  // so many have one row more
+
+  explicit Groups(int rows) : count(ceil_div(rows, kPanelRows)), size(rows / count), larger(rows % count) {}
+};
+
 // Brings what is needed next into the cache, a little on each step of a product: weights, which are one
 // stream, and a list of the maps' cache lines. Asking for many lines at once would stall the product.
 class Lookahead {

@@ -36,13 +36,6 @@ __attribute__((noinline)) void multiply_groups(Product& product, int64_t first, 
   product.lookahead = lookahead;
 }
 
-// Rows in groups of nearly one size, since a short group leaves the multipliers idle.
-struct Groups {
-  int count, size, larger;  // so many have one row more
-
-  explicit Groups(int rows) : count(ceil_div(rows, kPanelRows)), size(rows / count), larger(rows % count) {}
-};
-
 void multiply(Product& product, const Groups& groups, int columns) {
   auto run = [&](int rows, int64_t first, int64_t count) {
     with_constant<kPanelColumns>(columns, [&](auto kColumns) {

@@ -35,7 +35,7 @@ struct Pass {
   void operator()(const ConvolutionStep& step) const {
     std::vector<Operand> operands;
     std::vector<Result> results;
-    for (const auto& [number, scale] : step.sources) operands.push_back({map(number), scale});
+    for (const auto& [number, scale] : step.sources) operands.push_back({map(number), {}, scale});
     for (const auto& [number, norm] : step.outputs)
       results.push_back({map(number), norm, map(step.residual)});
     convolve(operands, step.packed, step.geometry, step.algorithm, results);

@@ -17,7 +17,7 @@ Tensor pixels_at(float* data, int64_t count, int64_t channels, int64_t step) {
 }
 
 void apply(const Linear& linear, const Tensor& features, const Tensor& out) {
-  convolve({{features, 1}}, linear.packed, {{1, 1}, {1, 1}, {0, 0}}, Algorithm::direct,
+  convolve({{features, {}, 1}}, linear.packed, {{1, 1}, {1, 1}, {0, 0}}, Algorithm::direct,
            {{out, {{}, linear.bias}}});
 }
 

@@ -52,7 +52,7 @@ double exact_sum(const std::vector<Operand>& operands, const Tensor& weight, con
   const auto [image, output, row, column] = place;
   double sum = 0;
   int64_t first = 0;
-  for (const auto& [map, scale] : operands) {
+  for (const auto& [map, norm, scale] : operands) {
     for (int tap = 0; tap < geometry.kernel[0] * geometry.kernel[1]; ++tap) {
       const int down = tap / geometry.kernel[1], across = tap % geometry.kernel[1];
       const int64_t y = row * geometry.stride[0] - geometry.padding[0] + down,

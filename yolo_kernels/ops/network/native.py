@@ -57,8 +57,7 @@ class Native(Library):
         images, _, height, width = results[0].out.shape
         shares = [result.out.shape[1] for result in results]
         values, algorithm = self.packed(weight, geometry, shares, (images, height, width))
-        finished = [(maps.joined(self.kernels, [Operand(x, norm)]), scale) for x, norm, scale in operands]
-        self.kernels.convolve(finished, values, geometry[:3], algorithm, results)
+        self.kernels.convolve(operands, values, geometry[:3], algorithm, results)
 
 
 class Prepacked(Native):
