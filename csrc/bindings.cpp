@@ -123,6 +123,12 @@ struct type_caster<yk::Operand>
 template <>
 struct type_caster<yk::Result> : struct_caster<yk::Result, yk::Tensor, yk::Normalization, yk::Tensor> {};
 template <>
+struct type_caster<yk::Incoming> : struct_caster<yk::Incoming, yk::Tensor, yk::Tensor, yk::Normalization,
+                                                 yk::Tensor, yk::Tensor, int64_t> {};
+template <>
+struct type_caster<yk::Outgoing>
+    : struct_caster<yk::Outgoing, yk::Tensor, yk::Tensor, yk::Tensor, yk::Tensor> {};
+template <>
 struct type_caster<yk::Map> : struct_caster<yk::Map, int, int64_t, int64_t, int64_t, int64_t> {};
 template <>
 struct type_caster<yk::ConvolutionStep> : struct_caster<yk::ConvolutionStep, std::vector<std::pair<int, int>>,
@@ -229,7 +235,8 @@ void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
 }
 
 void bind_convolutions(py::module_ module, ChooseAlgorithm* choose_algorithm,
-                       PackedWeightSize* packed_weight_size, PackWeight* pack_weight, Convolve* convolve) {
+                       PackedWeightSize* packed_weight_size, PackWeight* pack_weight, Convolve* convolve,
+                       ConvolveBackward* convolve_backward) {
   module.def("choose_algorithm", [=](T weight, const Geometry& geometry, const std::array<int64_t, 3>& size,
                                      bool is_packed_once) {
     return static_cast<int>(choose_algorithm(weight, geometry, size, is_packed_once));
@@ -237,6 +244,7 @@ void bind_convolutions(py::module_ module, ChooseAlgorithm* choose_algorithm,
   module.def("packed_weight_size", packed_weight_size);
   define(module, "pack_weight", pack_weight);
   define(module, "convolve", convolve);
+  define(module, "convolve_backward", convolve_backward);
 }
 
 void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Predict* predict) {
@@ -265,7 +273,7 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
   bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward,    \
               name::pool_forward, name::pool_backward);                                            \
   bind_convolutions(module.def_submodule(#name), name::choose_algorithm, name::packed_weight_size, \
-                    name::pack_weight, name::convolve);                                            \
+                    name::pack_weight, name::convolve, name::convolve_backward);                   \
   bind_frozen(module.def_submodule(#name), name::run_network, name::screen, name::predict)
 
 // A CPU submodule exists only if this processor can run it.

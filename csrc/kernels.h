@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "convolution_gradient.h"
 #include "math/head_loss.h"
 #include "math/nms.h"
 #include "network.h"
@@ -70,6 +71,13 @@ using PackWeight = void(const Tensor& weight, const Shares&, Algorithm, const Te
 using Convolve = void(const std::vector<Operand>&, const Tensor& packed, const Geometry&, Algorithm,
                       const std::vector<Result>&);
 
+// For a 1 x 1 with no padding, whose operands may all be enlarged by one scale; a 3 x 3 with padding 1, at
+// stride 1 or 2; and the weight's gradient alone of a 6 x 6 at stride 2. `grad_weight` is optional, with any
+// strides.
+using ConvolveBackward = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
+                              const std::vector<Incoming>&, const std::vector<Outgoing>&,
+                              const Tensor& grad_weight);
+
 // `workspace` is contiguous (threads that take images of their own, images per pass, floats per image).
 using RunNetwork = void(const Network&, const std::vector<Tensor>& tensors, const Tensor& workspace);
 
@@ -103,6 +111,7 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
   PackedWeightSize packed_weight_size; \
   PackWeight pack_weight;              \
   Convolve convolve;                   \
+  ConvolveBackward convolve_backward;  \
   RunNetwork run_network;              \
   Screen screen;                       \
   Predict predict;

@@ -61,7 +61,9 @@ def convolve(kernels, operands, weight, kind, results=None):
         size = geometry.output_size(scale * x.shape[2], scale * x.shape[3])
         results = [Result(channels_last(len(x), len(weight), *size), PLAIN)]
     packed = pack(kernels, weight, [result.out.shape[1] for result in results], algorithm)
-    kernels.convolve(operands, packed.values, geometry[:3], algorithm, results)
+    kernels.convolve(
+        [Operand(x, None, scale) for x, scale in operands], packed.values, geometry[:3], algorithm, results
+    )
     return results[0].out
 
 

@@ -14,7 +14,7 @@ from ..layout import conform
 from ..normalization import check_block
 from . import maps
 from .library import Library
-from .native import Native
+from .native_training import NativeTraining
 from .plan import Add, Convolve, Plan, Pool, Shape, Step, shapes_of
 from .tuning import Tuned
 from .units import Unit
@@ -22,7 +22,7 @@ from .units import Unit
 
 def convolver_for(kernels: Any) -> Convolver:
     if hasattr(kernels, "pack_weight"):
-        return Native(kernels)
+        return NativeTraining(kernels)
     return Tuned(kernels) if hasattr(kernels, "convolve_and_measure") else Library(kernels)
 
 
