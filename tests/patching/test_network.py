@@ -252,6 +252,7 @@ class Doubling(nn.Module):
         (lambda layers: setattr(layers[1].cv2, "act", nn.ReLU()), [11]),
         (lambda layers: setattr(layers[1].cv2.bn, "eps", 0.5), [11]),
         (lambda layers: layers[1].cv2.bn.eval(), [11]),
+        (lambda layers: layers[9].f.reverse(), [11]),
         (lambda layers: setattr(layers[1].m[1], "cv1", layers[1].m[0].cv1), [11]),
         (lambda layers: setattr(layers[5], "mode", "bilinear"), [5, 5]),
         (lambda layers: setattr(layers[3].m, "__class__", type("Other", (nn.MaxPool2d,), {})), [3, 7]),

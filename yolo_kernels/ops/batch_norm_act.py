@@ -124,9 +124,7 @@ class BatchNormAct(torch.autograd.Function):
         x, *per_channel = saved(ctx)
         kernels, channels_last, training, scalars = ctx.settings
         needs_x, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
-        # A saved-tensor hook may hand tensors back in another layout.
-        x = conform(x, channels_last)
-        per_channel = [None if tensor is None else tensor.contiguous() for tensor in per_channel]
+        x = conform(x, channels_last)  # a saved-tensor hook may hand it back in another layout
         grad_x = torch.empty_like(x) if needs_x else None
         reduce = needs_weight or needs_bias or (training and needs_x)
         grad_weight, grad_bias = empty_sums(x) if reduce else (None, None)

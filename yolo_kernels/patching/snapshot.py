@@ -12,8 +12,8 @@ from .wrapping import hook_tables
 class Snapshot:
     """The identity of every module's class, plain attributes, children and hooks.
 
-    It does not look at parameters and buffers, nor into attributes that are themselves containers. It keeps
-    the modules alive.
+    It does not look at parameters and buffers, nor into any container but a list of numbers, such as a
+    layer's sources. It keeps the modules alive.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -23,12 +23,14 @@ class Snapshot:
         self._tables: list[dict[Any, Any]] = [
             table for module in self._modules for table in (vars(module), module._modules)
         ]
+        lists = (value for module in self._modules for value in vars(module).values() if type(value) is list)
+        self._numbers = [items for items in lists if items and type(items[0]) is int]
         self._seen = self._contents()
 
     def _contents(self) -> list[object]:
         hooks = list(filter(None, self._hooks))
         values = chain.from_iterable(table.values() for table in chain(self._tables, hooks))
-        return [*map(type, self._modules), *hooks, *values]
+        return [*map(type, self._modules), *hooks, *values, *chain.from_iterable(self._numbers)]
 
     def is_current(self) -> bool:
         now = self._contents()

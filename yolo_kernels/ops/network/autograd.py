@@ -55,7 +55,7 @@ def _unpack(ctx: Any) -> dict[int, Kept]:
     for index, length in zip(ctx.steps, ctx.lengths, strict=True):
         out, joined, *rest = (next(tensors) for _ in range(length))
         out, joined = (x if x is None else conform(x, True) for x in (out, joined))
-        result[index] = Kept(out, joined, [x if x is None or x.dim() > 1 else x.contiguous() for x in rest])
+        result[index] = Kept(out, joined, rest)
     return result
 
 
