@@ -99,7 +99,12 @@ class _Kernels:
         function = getattr(self.native if "loss" in name else None, name)
         if not name.endswith(("forward", "backward")):
             return function
-        return lambda *arguments: self.counts.charge(arguments, 0) or function(*arguments)
+
+        def charged(*arguments: Any) -> None:
+            self.counts.charge(arguments, launches=0)
+            function(*arguments)
+
+        return charged
 
 
 @contextlib.contextmanager

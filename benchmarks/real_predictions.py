@@ -5,7 +5,6 @@ python -m benchmarks.real_predictions yolov5n.pt coco128/images/train2017
 
 import argparse
 import functools
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -64,7 +63,7 @@ def main() -> None:
 
     print(f"{'ms per image':56}{'ours':>8}{'peer':>8}{'ratio':>8}{'least':>8}")
     for label, pairs in times.items():
-        ours, peer = (1000 * statistics.fsum(side) / len(files) for side in zip(*pairs, strict=True))
+        ours, peer = (1000 * sum(side) / len(files) for side in zip(*pairs, strict=True))
         least = min(theirs / own for own, theirs in pairs)
         print(f"{label:56}{ours:8.3f}{peer:8.3f}{peer / ours:8.1f}{least:8.1f}")
 
