@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import detection, host, layers, loss, model, training
+from . import detection, head, host, layers, loss, model, training
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -14,6 +14,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "iou": loss.iou,
     "targets": loss.targets,
     "loss": loss.loss,
+    "head_loss": head.head_loss,
     "decode": detection.decode,
     "nms": detection.nms,
     "boxes": detection.boxes,
