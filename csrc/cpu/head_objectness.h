@@ -104,40 +104,61 @@ void compute_objectness(const HeadLoss& loss, const Run& run) {
   });
 }
 
-// `Anchors` is an int, or a constant that unrolls the loops over them.
-template <class Element, class Anchors>
-void gradients_channels_last(const HeadLoss& loss, const Run& run, const RunGradients& out, Anchors anchors) {
+// Some consecutive pixels, which share each load of the weights and each update of the sums. `Anchors` is an
+// int, or a constant that unrolls the loops over them.
+template <class Element, int Pixels, class Anchors>
+YK_INLINE void gradients_of_pixels(const HeadLoss& loss, const Run& run, int first, const RunGradients& out,
+                                   Anchors anchors) {
   const Features map = loss.head.features[run.level], gradient = out.features;
   const Writer writer = out.writer;
   const int64_t lookahead = lookahead_of<Element>(map), weight_step = loss.outputs * map.channels,
                 pitch = out.pitch;
-  const float* const weights = loss.weight_row(run.level, 0, kObjectness);
-  float* __restrict const sums = out.sums;
-  for (int pixel = run.first; pixel < run.first + run.pixels; ++pixel) {
-    const int64_t cell = loss.cell_at(run.level, run.image, 0, pixel);
-    const float *const slopes = loss.objectness_gradients + cell, scale = out.weight;
-    const int32_t* const links = loss.heads + cell;
-    bool is_matched = false;
-    for (int a = 0; a < anchors; ++a) is_matched |= links[a * map.pixels] != 0;
-    const Element* const x = map.at<Element>(run.image, pixel);
-    Element* const to = gradient.data ? gradient.at<Element>(run.image, pixel) : nullptr;
-    for_each_vector(0, map.channels, [&](int64_t channel, int count) YK_LAMBDA {
-      prefetch(x + channel + lookahead);
-      const Vector values = load(x + channel, count);
-      Vector total{};
-      for (int a = 0; a < anchors; ++a) {
-        const float slope = scale * slopes[a * map.pixels];
-        store(sums + a * pitch + channel, load(sums + a * pitch + channel) + slope * values);
-        total += slope * load(weights + a * weight_step + channel, count);
-      }
-      if (!to) return;
-      for (int a = 0; is_matched && a < anchors; ++a) {
-        if (const int link = links[a * map.pixels])
-          total += load(out.cell_gradients[link - 1] + channel, count);
-      }
-      writer.store(to + channel, total, count);
-    });
+  const int64_t cell = loss.cell_at(run.level, run.image, 0, first);
+  const float *const weights = loss.weight_row(run.level, 0, kObjectness), scale = out.weight;
+  const float* const slopes = loss.objectness_gradients + cell;
+  const int32_t* const links = loss.heads + cell;
+  float* const sums = out.sums;
+  int32_t is_matched = 0;
+  for (int a = 0; a < anchors; ++a) {
+    for (int p = 0; p < Pixels; ++p) is_matched |= links[a * map.pixels + p];
   }
+  const Element* const x = map.at<Element>(run.image, first);
+  for_each_vector(0, map.channels, [&](int64_t channel, int count) YK_LAMBDA {
+    Vector values[Pixels], totals[Pixels] = {};
+#pragma GCC unroll 4
+    for (int p = 0; p < Pixels; ++p) {
+      prefetch(x + p * map.pixel_step + channel + lookahead);
+      values[p] = load(x + p * map.pixel_step + channel, count);
+    }
+    for (int a = 0; a < anchors; ++a) {
+      const Vector weight = scale * load(weights + a * weight_step + channel, count);
+      Vector sum{};
+#pragma GCC unroll 4
+      for (int p = 0; p < Pixels; ++p) {
+        sum += slopes[a * map.pixels + p] * values[p];
+        totals[p] += slopes[a * map.pixels + p] * weight;
+      }
+      store(sums + a * pitch + channel, load(sums + a * pitch + channel) + scale * sum);
+    }
+    if (!gradient.data) return;
+#pragma GCC unroll 4
+    for (int p = 0; p < Pixels; ++p) {
+      for (int a = 0; is_matched && a < anchors; ++a) {
+        if (const int link = links[a * map.pixels + p])
+          totals[p] += load(out.cell_gradients[link - 1] + channel, count);
+      }
+      writer.store(gradient.at<Element>(run.image, first + p) + channel, totals[p], count);
+    }
+  });
+}
+
+template <class Element, class Anchors>
+void gradients_channels_last(const HeadLoss& loss, const Run& run, const RunGradients& out, Anchors anchors) {
+  int pixel = run.first;
+  for (; pixel + 4 <= run.first + run.pixels; pixel += 4)
+    gradients_of_pixels<Element, 4>(loss, run, pixel, out, anchors);
+  for (; pixel < run.first + run.pixels; ++pixel)
+    gradients_of_pixels<Element, 1>(loss, run, pixel, out, anchors);
 }
 
 template <class Element>

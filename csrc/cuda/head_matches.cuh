@@ -13,29 +13,30 @@ namespace yk::cuda {
 constexpr int kOwnLogits = 3, kTileColumns = kOwnLogits * kWarp;  // 80 classes fit one tile
 constexpr int kSpan = kMostOwnColumns * kWarp, kSpans = 4, kPassChannels = kSpans * kSpan;
 
-// Reads the features of some matches, whose pixels stand in shared memory. A null one reads as zeros.
+// Reads the features of some matches, whose offsets stand in shared memory. A tile that lacks matches or
+// outputs repeats its last, with a gradient of zero.
 template <class Element>
 struct MatchedFeatures {
-  const Element* const* pixels;
-  int64_t step;
+  const Features& map;
+  const int64_t* offsets;
 
   __device__ float operator()(int match, int channel) const {
-    return pixels[match] ? read(pixels[match] + channel * step) : 0;
+    return read(map.at<Element>(0, 0) + offsets[match] + channel * map.channel_step);
   }
 };
 
-// Reads one anchor's weights, from some output on. Outputs past its last read as zeros.
+// Reads one anchor's weights, from some output on.
 struct Weights {
   const float* rows;
-  int count, channels;
+  int last, channels;
 
   __device__ Weights(const HeadLoss& loss, int level, int anchor, int first_output)
       : rows(loss.weight_row(level, anchor, first_output)),
-        count(loss.outputs - first_output),
+        last(loss.outputs - first_output - 1),
         channels(loss.head.features[level].channels) {}
 
   __device__ float operator()(int output, int channel) const {
-    return output < count ? rows[output * channels + channel] : 0;
+    return rows[minimum(output, last) * channels + channel];
   }
 };
 
@@ -43,7 +44,7 @@ struct Weights {
 template <class Element>
 __global__ void score_tiles_kernel(const __grid_constant__ HeadLoss loss) {
   __shared__ Operands operands;
-  __shared__ const Element* pixels[kTileRows];
+  __shared__ int64_t offsets[kTileRows];
   __shared__ int anchors[kTileRows];
   __shared__ Box<float> box_logits[kTileRows];
   const int level = blockIdx.y, matches = loss.matching.counts[level], lane = threadIdx.x % kWarp;
@@ -55,14 +56,15 @@ __global__ void score_tiles_kernel(const __grid_constant__ HeadLoss loss) {
     const int first_output = tile % chunks * kTileColumns;
     const bool has_match = threadIdx.x < kTileRows && first + lane < matches;
     if (threadIdx.x < kTileRows) {
-      pixels[lane] = has_match ? map.at<Element>(loss.matching.indices[first_slot + lane]) : nullptr;
-      anchors[lane] = has_match ? loss.matching.indices[first_slot + lane].anchor : -1;
+      const MatchIndex index = loss.matching.indices[first_slot + minimum(lane, matches - first - 1)];
+      offsets[lane] = map.offset(index);
+      anchors[lane] = has_match ? index.anchor : -1;
     }
     __syncthreads();
     for (int anchor = 0; anchor < loss.matching.anchors; ++anchor) {
       if (!__ballot_sync(kAllLanes, anchors[lane] == anchor)) continue;
       float sums[kOwnRows][kOwnLogits] = {};
-      multiply_add<Along::depth>(sums, map.channels, MatchedFeatures<Element>{pixels, map.channel_step},
+      multiply_add<Along::depth>(sums, map.channels, MatchedFeatures<Element>{map, offsets},
                                  Weights(loss, level, anchor, first_output), operands);
       YK_UNROLL
       for (int i = 0; i < kOwnRows; ++i) {
@@ -140,7 +142,7 @@ struct Backpropagation {
   using Sums = float[kSpans][kOwnRows][kMostOwnColumns];  // of up to 512 channels
 
   Operands operands;
-  float tile[kTileRows][kTileColumns];  // a thread touches only its own rows and columns
+  float tile[kTileRows][kTileColumns];
 
   // Fills `tile` with gradient(row, column, left[row] . right[column]), and adds tile * right to the sums.
   template <class Left, class Right, class Gradient>
@@ -155,15 +157,14 @@ struct Backpropagation {
       for (int column = own_column(0); column < kTileColumns; column += kWarp)
         tile[row][column] = gradient(row, column, tile[row][column]);
     }
+    __syncthreads();
     YK_UNROLL
     for (int span = 0; span < kSpans; ++span) {
       const int first = first_channel + span * kSpan;
       if (first >= channels) break;
       multiply_add<Along::columns>(
           sums[span], columns, [&](int row, int column) { return tile[row][column]; },
-          [&](int channel, int column) {
-            return first + channel < channels ? right(column, first + channel) : 0;
-          },
+          [&](int channel, int column) { return right(column, minimum(first + channel, channels - 1)); },
           operands);
     }
   }
@@ -186,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     feature_gradients_kernel(const __grid_constant__ HeadLoss loss, const __grid_constant__ Head gradients,
                              Lists lists, const float* grad_loss) {
   __shared__ Backpropagation shared;
-  __shared__ const Element* pixels[kTileRows];
+  __shared__ int64_t offsets[kTileRows];
   __shared__ int64_t cells[kTileRows];  // of the first anchor
   const int level = blockIdx.y, anchors = loss.matching.anchors, lane = threadIdx.x % kWarp;
   const Features &map = loss.head.features[level], &gradient = gradients.features[level];
@@ -197,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int32_t* slots = lists.slots_of(loss.matching, level, anchors) + first;
     if (threadIdx.x < kTileRows) {
       const MatchIndex index = loss.matching.indices[slots[minimum(lane, count - first - 1)]];
-      pixels[lane] = map.at<Element>(index);  // rows past the last repeat it
+      offsets[lane] = map.offset(index);
       cells[lane] = loss.cell_at(level, index.image, 0, map.pixel_of(index));
     }
     __syncthreads();
@@ -217,8 +218,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       if (!__ballot_sync(kAllLanes, slot_of(lane) >= 0)) continue;
       for (int first_output = 0; first_output < loss.outputs; first_output += kTileColumns) {
         shared.add(sums, map.channels, first_channel, minimum(kTileColumns, loss.outputs - first_output),
-                   MatchedFeatures<Element>{pixels, map.channel_step},
-                   Weights(loss, level, anchor, first_output), [&](int row, int column, float product) {
+                   MatchedFeatures<Element>{map, offsets}, Weights(loss, level, anchor, first_output),
+                   [&](int row, int column, float product) {
                      return logit_gradient(loss, level, slot_of(row), first_output + column, product, weight);
                    });
       }
@@ -247,7 +248,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     weight_gradients_kernel(const __grid_constant__ HeadLoss loss, const __grid_constant__ SharedSums out,
                             Lists lists, const float* grad_loss) {
   __shared__ Backpropagation shared;
-  __shared__ const Element* pixels[kTileColumns];
+  __shared__ int64_t offsets[kTileColumns];
   const int level = blockIdx.y, anchors = loss.matching.anchors, shares = out.shares[level];
   const Features& map = loss.head.features[level];
   const int share = blockIdx.x / weight_tiles(loss, level), tile = blockIdx.x % weight_tiles(loss, level);
@@ -264,10 +265,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int32_t* slots = lists.slots_of(loss.matching, level, anchor) + first;
     const int cells = minimum(kTileColumns, count - first);
     if (const int cell = threadIdx.x; cell < kTileColumns)
-      pixels[cell] = cell < cells ? map.at<Element>(loss.matching.indices[slots[cell]]) : nullptr;
+      offsets[cell] = map.offset(loss.matching.indices[slots[minimum(cell, cells - 1)]]);
     __syncthreads();
     shared.add(sums, map.channels, first_channel, cells, Weights(loss, level, anchor, first_output),
-               MatchedFeatures<Element>{pixels, map.channel_step}, [&](int row, int cell, float product) {
+               MatchedFeatures<Element>{map, offsets}, [&](int row, int cell, float product) {
                  return logit_gradient(loss, level, cell < cells ? slots[cell] : -1, first_output + row,
                                        product, weight);
                });

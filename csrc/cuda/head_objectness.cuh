@@ -150,9 +150,10 @@ struct SharedSums {
 // A block owns 64 channels of a share of the pixels. It writes their gradient as if nothing had matched, and
 // its share of the objectness weights' gradient.
 template <class Element, bool kPacked>
-__global__ void pixel_gradients_kernel(const __grid_constant__ HeadLoss loss,
-                                       const __grid_constant__ Head gradients,
-                                       const __grid_constant__ SharedSums out, const float* grad_loss) {
+__global__ void __launch_bounds__(kThreads, 2)
+    pixel_gradients_kernel(const __grid_constant__ HeadLoss loss, const __grid_constant__ Head gradients,
+                           const __grid_constant__ SharedSums out, const float* grad_loss) {
+  constexpr int kPixels = kOwnPixels / 2, kStride = kPixels * kSeats;  // the sums leave no registers for more
   __shared__ float parts[kSeats][kAnchorsAtOnce][kSweptChannels + 1];
   const int level = blockIdx.y, anchors = loss.matching.anchors, shares = out.shares[level];
   const Features &map = loss.head.features[level], &gradient = gradients.features[level];
@@ -177,19 +178,19 @@ __global__ void pixel_gradients_kernel(const __grid_constant__ HeadLoss loss,
         weights[a][i] = objectness_weight(loss, level, first_anchor + a, channel + i);
     }
     const int end = channel < map.channels ? all_pixels(loss, level) : 0;
-    for (int first = share * kSweptPixels; first < end; first += shares * kSweptPixels) {
-      Pixel pixels[kOwnPixels];
-      Packet<Element, kPacked> packets[kOwnPixels];
-      float slopes[kOwnPixels][kAnchorsAtOnce];
+    for (int first = share * kStride; first < end; first += shares * kStride) {
+      Pixel pixels[kPixels];
+      Packet<Element, kPacked> packets[kPixels];
+      float slopes[kPixels][kAnchorsAtOnce];
       YK_UNROLL
-      for (int p = 0; p < kOwnPixels; ++p) {  // every load comes before the first store
+      for (int p = 0; p < kPixels; ++p) {  // every load comes before the first store
         pixels[p] = Pixel(loss, level, first + p * kSeats + seat.pixel);
         packets[p].load(map, map.at<Element>(pixels[p].image, pixels[p].index), channel);
         YK_UNROLL
         for (int a = 0; a < kAnchorsAtOnce; ++a) slopes[p][a] = slope_of(pixels[p], first_anchor + a);
       }
       YK_UNROLL
-      for (int p = 0; p < kOwnPixels; ++p) {
+      for (int p = 0; p < kPixels; ++p) {
         float totals[kPacket] = {};
         YK_UNROLL
         for (int a = 0; a < kAnchorsAtOnce; ++a) {

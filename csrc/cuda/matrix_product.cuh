@@ -29,16 +29,24 @@ template <Along kRight, int OwnColumns, class Left, class Right>
 __device__ __forceinline__ void multiply_add(float (&sums)[kOwnRows][OwnColumns], int depth, Left left,
                                              Right right, Operands& shared) {
   const int lane = threadIdx.x % kWarp;
+  auto step = [&](int i) { return kRight == Along::depth ? lane : own_row(i); };
+  auto column = [&](int i, int j) { return kRight == Along::depth ? own_row(i) + j * kWarp : own_column(j); };
   for (int first = 0; first < depth; first += kWarp) {
+    // The loads have no branch and no store between them, so that all are in flight at once. Steps past the
+    // last repeat it, and are multiplied by zero.
+    float lefts[kOwnRows], rights[kOwnRows][OwnColumns];
     YK_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {
-      shared.left[own_row(i)][lane] = first + lane < depth ? left(own_row(i), first + lane) : 0;
+      lefts[i] = left(own_row(i), minimum(first + lane, depth - 1));
       YK_UNROLL
-      for (int j = 0; j < OwnColumns; ++j) {
-        const int k = kRight == Along::depth ? lane : own_row(i);
-        const int column = kRight == Along::depth ? own_row(i) + j * kWarp : own_column(j);
-        shared.right[k][column] = first + k < depth ? right(column, first + k) : 0;
-      }
+      for (int j = 0; j < OwnColumns; ++j)
+        rights[i][j] = right(column(i, j), minimum(first + step(i), depth - 1));
+    }
+    YK_UNROLL
+    for (int i = 0; i < kOwnRows; ++i) {
+      shared.left[own_row(i)][lane] = first + lane < depth ? lefts[i] : 0;
+      YK_UNROLL
+      for (int j = 0; j < OwnColumns; ++j) shared.right[step(i)][column(i, j)] = rights[i][j];
     }
     __syncthreads();
     YK_UNROLL

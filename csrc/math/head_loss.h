@@ -33,9 +33,12 @@ struct Features {
 
   YK_INLINE int pixel_of(const MatchIndex& index) const { return index.y * width + index.x; }
 
+  YK_INLINE int64_t offset(int image, int pixel) const { return image * image_step + pixel * pixel_step; }
+  YK_INLINE int64_t offset(const MatchIndex& index) const { return offset(index.image, pixel_of(index)); }
+
   template <class Element>
   YK_INLINE Element* at(int image, int pixel) const {
-    return static_cast<Element*>(data) + image * image_step + pixel * pixel_step;
+    return static_cast<Element*>(data) + offset(image, pixel);
   }
 
   template <class Element>
