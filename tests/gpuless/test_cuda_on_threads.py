@@ -8,20 +8,56 @@ from tests.support.backends import running_on
 from tests.support.tensors import random_targets
 from yolo_kernels import ComputeLoss, models, ops
 from yolo_kernels.ops import target_checks
+from yolo_kernels.ops.detection_loss import kernel_settings
+
+
+def counted(step):
+    """The launches of a second call, which may run no operator that computes anything."""
+    with running_on("emulated"):
+        step()
+        before = emulation.launches()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            step()
+    operators = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert {name for name in operators if "empty" not in name} <= {"aten::detach", "aten::to"}
+    return emulation.launches() - before
 
 
 def test_the_loss_takes_seven_launches_and_no_other_operator():
     loss = ComputeLoss(models.build("yolov5n", nc=3), autobalance=True)
     levels = [torch.randn(2, 3, size, size, 8, requires_grad=True) for size in (8, 4, 2)]
     targets, one = random_targets(10, 2, 3), torch.ones(1)
-    with running_on("emulated"):
-        loss(levels, targets)
-        before = emulation.launches()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            torch.autograd.grad(loss(levels, targets)[0], levels, one)
-    assert emulation.launches() - before == 7
-    operators = {event.name for event in profile.events() if event.name.startswith("aten::")}
-    assert {name for name in operators if "empty" not in name} <= {"aten::detach", "aten::to"}
+    assert counted(lambda: torch.autograd.grad(loss(levels, targets)[0], levels, one)) == 7
+
+
+def test_the_head_and_the_loss_take_ten_launches_and_no_other_operator():
+    head = [
+        [torch.randn(shape, requires_grad=True) for _ in range(2)]
+        for shape in ((2, 8, 4, 4), (8, 8, 1, 1), (8,))
+    ]
+    targets, anchors, balance, one = (
+        random_targets(4, 2, 3),
+        torch.ones(2, 1, 2),
+        torch.ones(2),
+        torch.ones(1),
+    )
+
+    def step():
+        loss, _ = ops.head_loss(*head, targets, anchors, balance=balance)
+        torch.autograd.grad(loss, [x for group in head for x in group], one)
+
+    assert counted(step) == 10
+
+
+def test_the_heads_backward_scratch_hardly_grows_with_padding_or_classes():
+    def scratch(rows, classes):
+        """In copies of the weights."""
+        features = [torch.empty(1, 128, 80, 80).expand(16, -1, -1, -1)]
+        head = features, [torch.empty(3 * (5 + classes), 128, 1, 1)], [torch.empty(3 * (5 + classes))]
+        problem = head, torch.zeros(rows, 6), torch.ones(1, 3, 2), kernel_settings(ops.LossOptions()), None
+        return emulation.kernels().head_loss_scratch_bytes(*problem) / head[1][0].nbytes
+
+    assert scratch(500, 1203) < scratch(5000, 1203) < 2.5
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(10, 5), (900, 13)])

@@ -90,6 +90,13 @@ def test_more_than_one_tile_of(detection_device, shape, classes, anchors, rows, 
     check(inputs, random_targets(rows, 2, classes), anchors=shape[1] / 8 * (1 + torch.rand(1, anchors, 2)))
 
 
+def test_more_pixels_and_matches_than_a_gpu_has_blocks_for(detection_device):
+    inputs = head(detection_device, shapes=[(8, 184, 180)], classes=2, anchors=1)
+    targets = random_targets(3200, 2, 2)
+    targets[:, 4:] = 0.02 + 0.02 * torch.rand(3200, 2)
+    check(inputs, targets, anchors=torch.full((1, 1, 2), 4.0))
+
+
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
 @pytest.mark.parametrize("backend", [*INSTRUCTION_SETS, pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_large_problem_has_the_same_bits_on_any_threads(backend, layout):

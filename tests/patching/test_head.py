@@ -10,6 +10,7 @@ from torch import nn
 
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls
+from tests.support.tensors import TINY_MODEL, random_targets
 
 ANCHORS = [[10, 13, 16, 30], [30, 61, 62, 45]]
 
@@ -75,7 +76,33 @@ def test_dtypes_follow_the_stock_head(head):
     assert patched.half()(features(torch.float16))[0].dtype == torch.float16
 
 
-def test_training_hooks_and_unpatch_run_the_stock_head(head):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_in_training_neither_the_logits_nor_their_gradient_is_copied(head, layout):
+    addresses = []
+
+    def watch(_, __, out):
+        addresses.append(out.data_ptr())
+        out.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+
+    head.m[1].register_forward_hook(watch)
+    levels = yk.patch(head.train())([x.contiguous(memory_format=layout) for x in features()])
+    levels[1].register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    yk.ops.detection_loss(levels, random_targets(5, 2, 3), head.anchors)[0].backward()
+    assert addresses == [levels[1].data_ptr(), addresses[1], addresses[1]]
+
+
+def test_upstreams_loss_takes_the_views(upstream):
+    stock = yk.models.build(TINY_MODEL)
+    images, targets, results = torch.rand(2, 3, 16, 24), random_targets(5, 2, 2), []
+    for model in (yk.patch(copy.deepcopy(stock)), stock):
+        levels = model(images)
+        assert levels[0].is_contiguous() == (model is stock)
+        loss, _ = upstream("utils.loss").ComputeLoss(model)(levels, targets)
+        results.append((loss, torch.autograd.grad(loss, list(model.head.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_training_hooks_and_unpatch_do_not_decode_in_the_kernel(head):
     assert "evaluation" in check_same_result(head.train(), decodes=0).reason
     with cpu_calls() as calls:
         yk.unpatch(yk.patch(head.eval()))(features())
@@ -140,17 +167,23 @@ def test_an_edited_upstream_head_keeps_its_own_result(upstream, method, old, new
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("self.stride,", "self.stride * 2,"), ("(decoded, levels)", "(decoded, levels[::-1])")]
+    ("old", "new"),
+    [
+        ("self.stride,", "self.stride * 2,"),
+        ("(decoded, levels)", "(decoded, levels[::-1])"),
+        ("return levels", "return levels[::-1]"),
+    ],
 )
 def test_an_edit_of_our_head_keeps_its_own_result(old, new):
     head = edited(yk.models.Detect, "forward", old, new)(3, ANCHORS, [4, 6], [8, 16]).eval()
     assert check_same_result(head, decodes=0).reason == "its forward has no fused form"
 
 
-def test_a_segment_head_keeps_its_own_result(upstream):
+@pytest.mark.parametrize("training", [False, True])
+def test_a_segment_head_keeps_its_own_result(upstream, training):
     yolo = upstream("models.yolo")
     yk.patch(upstream_head(yolo.Detect))
-    check_same_result(upstream_head(yolo.Segment, nm=4, npr=4), decodes=0)
+    check_same_result(upstream_head(yolo.Segment, nm=4, npr=4).train(training), decodes=0)
 
 
 @pytest.mark.usefixtures("upstream")

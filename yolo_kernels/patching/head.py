@@ -20,7 +20,10 @@ from .wrapping import SWITCH, has_hooks, is_switched_on
 
 def obstacle(head: Any) -> str | None:
     """Why a recognised head does not run the decode kernel."""
-    return "it decodes only in evaluation mode" if head.training else _obstacle_in_any_mode(head)
+    reason = _obstacle_in_any_mode(head)
+    if reason is None and head.training:
+        return "it decodes only in evaluation mode, and fuses with the loss only in `from_images`"
+    return reason
 
 
 def _obstacle_in_any_mode(head: Any) -> str | None:
