@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from tests.support.tensors import DTYPES, assert_rounded, exact
+from tests.support.backends import threads
+from tests.support.tensors import DTYPES, assert_rounded, assert_same_bits, exact
 from yolo_kernels import ops
 from yolo_kernels.models.boxes import centres_to_corners
 from yolo_kernels.reference.box_iou import FORMATS, KINDS
@@ -44,6 +45,15 @@ def test_equals_upstream(detection_device, upstream, kind, fmt):
         return upstream("utils.metrics").bbox_iou(a, b, xywh=fmt == "xywh", **flags)[:, 0]
 
     check(*boxes(2, 100, fmt=fmt).to(detection_device), kind, fmt, oracle)
+
+
+def test_more_pairs_than_a_launch_has_threads(detection_device):
+    few = boxes(2, 301).to(detection_device).requires_grad_()
+    many = few.detach().repeat(1, 3500, 1).requires_grad_()
+    with threads(3):
+        small, large = ops.box_iou(*few), ops.box_iou(*many)
+        (small.sum() + large.sum()).backward()
+    assert_same_bits((large, many.grad), (small.repeat(3500), few.grad.repeat(1, 3500, 1)))
 
 
 def test_worked_example(detection_device):

@@ -138,6 +138,14 @@ def test_exactly_the_best_30000_take_part(detection_device, scores):
     assert found[:, 0].tolist() == [0.5] * 80 + [99.5] * 80
 
 
+def test_each_image_of_a_batch_has_its_own_best_30000(detection_device):
+    prediction = scene(3, 900, 80, side=60).to(detection_device)
+    prediction[..., 4] = prediction.new_tensor([[0.3], [1], [0.6]])
+    options = {"conf_thres": 0.001, "multi_label": True, "max_det": 30000}
+    together = run(prediction, detection_device, **options)
+    assert_same_bits(together, [run(image[None], detection_device, **options)[0] for image in prediction])
+
+
 def test_a_large_batch_equals_one_image_at_a_time_on_any_threads():
     prediction = scene(32, 25200, 4, side=640)
     prediction[..., 4] **= torch.arange(1, 33)[:, None] ** 2

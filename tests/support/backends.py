@@ -43,7 +43,7 @@ def _kernels(name):
         backends = [loading.triton(), loading.cuda()]
         assert not any(backend.problem for backend in backends), backends
         return [backend.kernels for backend in backends]
-    assert not loading.cpu("baseline").problem
+    assert not loading.cpu().problem
     return [loading.cpu(name).kernels or pytest.skip(f"this processor has no {name}")]
 
 
