@@ -28,7 +28,7 @@ SOURCES = Path(__file__).resolve().with_name("csrc")
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES}"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden"]
-OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
+OPENMP = ["-l:libgomp.so.1"] if sys.platform == "linux" else []  # see csrc/cpu/parallel.h
 
 # In link order. Where several objects define one inline function, the linker keeps the first, which must
 # be the one that every processor can run.
@@ -92,7 +92,7 @@ def compile_commands(nvcc: str | None, instruction_sets: Collection[str] = INSTR
             contract = f"-ffp-contract={'fast' if source.stem.startswith(CONTRACTED_SOURCES) else 'off'}"
             commands[f"{name}/{source.stem}.o"] = (
                 source,
-                [*host, *OPENMP, *INSTRUCTION_SETS[name], contract, f"-DYK_ISA={name}"],
+                [*host, *INSTRUCTION_SETS[name], contract, f"-DYK_ISA={name}"],
             )
     return commands
 

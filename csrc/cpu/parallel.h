@@ -5,20 +5,45 @@
 #include <algorithm>
 #include <cstdint>
 #include <exception>
+#include <mutex>
 
-#ifdef _OPENMP
-#include <omp.h>
+// GCC's runtime is the one that PyTorch loads. It is called by name, because Clang's pragmas would need
+// Clang's own runtime, which is a second pool and seldom installed.
+#ifdef __linux__
+#pragma GCC visibility push(default)
+extern "C" {
+int omp_get_max_threads();
+int omp_get_num_threads();
+int omp_get_thread_num();
+int omp_in_parallel();
+void GOMP_parallel(void (*body)(void*), void* context, unsigned threads, unsigned flags);
+}
+#pragma GCC visibility pop
 #endif
 
 namespace yk::YK_ISA {
 
 // How many threads are worth waking for a job that touches so many elements. Teams do not nest.
 inline int threads_for(int64_t elements) {
-#ifdef _OPENMP
+#ifdef __linux__
   constexpr int64_t kElementsPerThread = 8192;
   return omp_in_parallel() ? 1 : std::clamp<int64_t>(elements / kElementsPerThread, 1, omp_get_max_threads());
 #else
   return 1;
+#endif
+}
+
+// Calls work(thread, threads) on each thread of the pool. The team keeps its full size: libgomp ends and
+// restarts its threads whenever that changes.
+template <class Work>
+void on_every_thread(Work work) {
+#ifdef __linux__
+  const auto start = [](void* context) {
+    (*static_cast<Work*>(context))(omp_get_thread_num(), omp_get_num_threads());
+  };
+  GOMP_parallel(start, &work, 0, 0);
+#else
+  work(0, 1);
 #endif
 }
 
@@ -28,16 +53,16 @@ void parallel_shares(int64_t tasks, int threads, Body body) {
   const int shares = std::min<int64_t>(threads, tasks);
   if (shares <= 1) return body(0, int64_t{0}, tasks);
   std::exception_ptr failure;  // one that left its thread would end the process
-  // The team keeps its full size: libgomp ends and restarts its threads whenever that changes.
-#pragma omp parallel for schedule(static, 1)
-  for (int share = 0; share < shares; ++share) {
-    try {
-      body(share, tasks * share / shares, tasks * (share + 1) / shares);
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
+  std::once_flag first;
+  on_every_thread([&](int thread, int team) {
+    for (int share = thread; share < shares; share += team) {
+      try {
+        body(share, tasks * share / shares, tasks * (share + 1) / shares);
+      } catch (...) {
+        std::call_once(first, [&] { failure = std::current_exception(); });
+      }
     }
-  }
+  });
   if (failure) std::rethrow_exception(failure);
 }
 
