@@ -16,17 +16,21 @@ struct Coefficients {
   double at[Rows][Columns] = {};
 };
 
-// Each scheme uses the first few of its points, and infinity. These round less than 0, 1, -1, 2 and -2.
-constexpr double kWidePoints[] = {0, 0.625, -0.625, 1.5, -1.5}, kNarrowPoints[] = {0, 1, -1, 0.5};
+// The finite points. These minimise the expected rounding error, to half that of the usual small integers.
+constexpr std::array<double, 5> points_for(int tile, int stride) {
+  if (stride == 2) return {0, 1.25, -1.25, 0.5};
+  if (tile == 2) return {0, 1, -1};
+  return {0, 0.6875, -0.6875, 1.5, -1.5};
+}
 
-// Toom-Cook interpolation on `Size` points, the last of them infinity.
+// Toom-Cook interpolation on the first `Size` - 1 points, and infinity.
 template <int Size>
 struct Interpolation {
   Coefficients<Size, Size> basis;  // row i: the monic polynomial whose roots are the other finite points
   double norm[Size] = {};          // its value at point i
-  const double* points = Size > 5 ? kWidePoints : kNarrowPoints;
+  std::array<double, 5> points;
 
-  constexpr Interpolation() {
+  constexpr explicit Interpolation(std::array<double, 5> points) : points(points) {
     for (int i = 0; i < Size; ++i) {
       basis.at[i][0] = norm[i] = 1;
       for (int root = 0; root < Size - 1; ++root) {
@@ -58,7 +62,7 @@ struct Scheme {
   int product_of[kWindow] = {}, filter_of[kWindow] = {};
 
   constexpr Scheme() {
-    const Interpolation<kProducts> outer;
+    const Interpolation<kProducts> outer(points_for(Tile, Stride));
     for (int i = 0; i < kProducts; ++i) {
       for (int k = 0; k < kProducts; ++k) input.at[i][k * Stride] = outer.basis.at[i][k];
       for (int k = 0; k < kTaps; ++k) filter.at[i][k * Stride] = outer.power(i, k, kTaps) / outer.norm[i];
@@ -66,7 +70,7 @@ struct Scheme {
       product_of[i] = filter_of[i] = i;
     }
     if constexpr (Stride == 2) {
-      const Interpolation<Tile> middle;
+      const Interpolation<Tile> middle(outer.points);
       filter.at[kProducts][1] = 1;
       for (int i = 0; i < Tile; ++i) {
         for (int k = 0; k < Tile; ++k)
