@@ -42,6 +42,9 @@ class Contest:
     comparable: Callable[[Any], Any] = lambda result: result
     """Turns any of the results into nested sequences of tensors, untimed."""
     notes: dict[str, float] = field(default_factory=dict)
+    settling_seconds: float = 0
+    """For entrants with thread pools of their own, which spin for a while after a call. Each sample then
+    follows this pause and an untimed call."""
 
 
 class Case(NamedTuple):

@@ -29,13 +29,18 @@ def _seconds(run: Run, device: torch.device, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def median_seconds(runs: dict[Any, Run], device: torch.device, budget: float) -> dict[Any, float]:
+def median_seconds(
+    runs: dict[Any, Run], device: torch.device, budget: float, settling: float = 0
+) -> dict[Any, float]:
     calls = {name: math.ceil(_SAMPLE_SECONDS / _seconds(run, device, 1)) for name, run in runs.items()}
     samples: dict[Any, list[float]] = {name: [] for name in runs}
     rounds, deadline = 0, time.perf_counter() + budget
     while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
         rounds += 1
         for name, run in runs.items():
+            if settling:
+                time.sleep(settling)
+                run()
             samples[name].append(_seconds(run, device, calls[name]))
     return {name: statistics.median(values) for name, values in samples.items()}
 
@@ -86,7 +91,7 @@ def measure(case: Case, setup: Setup, budget: float) -> list[dict[str, Any]]:
     """One result for each of our entrants. `budget` is the least number of seconds to time for."""
     contest, device = prepared(case), setup.device
     runs = {(side, name): run for side in ("ours", "peers") for name, run in getattr(contest, side).items()}
-    times = median_seconds(runs, device, budget)
+    times = median_seconds(runs, device, budget, contest.settling_seconds)
     peers = {name: times["peers", name] for name in contest.peers}
     fastest = min(peers, key=peers.__getitem__)
     floor = max(

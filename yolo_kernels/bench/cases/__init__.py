@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import detection, head, host, layers, loss, model, training
+from . import detection, frozen, head, host, layers, loss, model, training
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -20,6 +20,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "boxes": detection.boxes,
     "host": host.block,
     "inference": model.inference,
+    "frozen": frozen.frozen,
     "step": model.step,
     "training": training.training,
 }

@@ -25,7 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 _LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
-def _stock_nms() -> tuple[str, Callable[..., list[Tensor]]]:
+def stock_nms() -> tuple[str, Callable[..., list[Tensor]]]:
     if upstream.is_installed():
         return "upstream", upstream.load("utils.general").non_max_suppression
     return "reference", ops.reference_only()(non_max_suppression)
@@ -49,7 +49,7 @@ def _convolution_outputs(levels: list[Tensor]) -> dict[str, list[Tensor]]:
     return {name: [x.contiguous(memory_format=layout) for x in maps] for name, layout in _LAYOUTS.items()}
 
 
-def _weighted_sums(boxes: list[Tensor]) -> Tensor:
+def weighted_sums(boxes: list[Tensor]) -> Tensor:
     """Upstream leaves ties in any order, and its rounding can put an IoU on the threshold's other side."""
     return torch.stack([(found * found[:, 4:5]).sum(0) for found in boxes])
 
@@ -64,18 +64,18 @@ def _boxes_contest(
         torch.testing.assert_close(run(), expected, rtol=0, atol=0)
     for run in peers.values():
         run()  # a first call on a GPU can outlast upstream's time limit
-    return Contest(ours, peers, tolerance=0.1, comparable=_weighted_sums)
+    return Contest(ours, peers, tolerance=0.1, comparable=weighted_sums)
 
 
 def nms_contest(prediction: Tensor, settings: dict[str, Any]) -> Contest:
-    name, stock = _stock_nms()
+    name, stock = stock_nms()
     ours, peer = (functools.partial(run, prediction, **settings) for run in (non_max_suppression, stock))
     return _boxes_contest({"": ours}, {name: peer}, prediction, settings)
 
 
 def logits_contest(head: Detect, levels: list[Tensor], settings: dict[str, Any]) -> Contest:
     """From the outputs of the head's convolutions, in either layout, to each image's boxes."""
-    heads, maps, (name, stock) = _bare_heads(head, levels[0]), _convolution_outputs(levels), _stock_nms()
+    heads, maps, (name, stock) = _bare_heads(head, levels[0]), _convolution_outputs(levels), stock_nms()
     own = heads["stock"]
 
     def ours(layout: str) -> list[Tensor]:
