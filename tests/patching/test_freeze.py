@@ -148,6 +148,20 @@ def test_one_graph_from_image_to_boxes(graphs, model, monkeypatch):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)
 
 
+def test_unknown_code_is_not_captured(graphs, model):
+    model.model[4].register_forward_hook(lambda _, __, out: out * (out.max().item() > 0))
+    frozen, images = yk.freeze(copy.deepcopy(model).to(graphs.device)), torch.rand(2, 3, 8, 12)
+    for _ in range(3):
+        frozen.detect(images.to(graphs.device))
+        assert_near({0: frozen(images.to(graphs.device))}, {0: decoded(model, images)}, 1e-3)
+    assert graphs.captures == 0
+
+
+def test_a_batch_norm_without_running_statistics(model, images):
+    model.model[2].bn = nn.BatchNorm2d(16, track_running_stats=False)
+    assert_near({0: yk.freeze(model)(images)}, {0: decoded(model, images)})
+
+
 @pytest.mark.parametrize(
     ("bad", "error", "cause"),
     [

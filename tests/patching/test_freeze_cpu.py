@@ -78,6 +78,16 @@ def test_memory_is_bounded_over_many_shapes(monkeypatch):
     assert_same_bits(frozen(largest), expected)
 
 
+def test_a_result_is_reused_only_when_nothing_refers_to_it():
+    frozen, (first, second) = yk.freeze(lively()), torch.rand(2, 1, 3, 16, 16)
+    expected = frozen(first).clone()
+    view, array = frozen(first)[0, 1:], frozen(first).numpy()
+    address = frozen(second).data_ptr()
+    decoy = torch.empty_like(expected)  # it would take the memory, had that been freed
+    assert frozen(second).data_ptr() == address != decoy.data_ptr()
+    assert_same_bits((view, torch.from_numpy(array)), (expected[0, 1:], expected))
+
+
 def test_what_a_hook_keeps_is_not_overwritten():
     model, kept = lively(), []
     model.model[4].register_forward_pre_hook(lambda _, inputs: kept.append((inputs[0], inputs[0].clone())))

@@ -40,7 +40,9 @@ class Frozen:
 
     def __init__(self, model: Any) -> None:
         """Takes a patched model that nothing else holds."""
-        *self._body, last = detector.traced(model).stages
+        traced = detector.traced(model)
+        *self._body, last = traced.stages
+        self._is_all_known = traced.may_change_layout  # other code might fail a capture
         self._head_layer = last.layers[0]
         self._head: Any = self._head_layer.module
         self._classic = reads_classic(type(self._head).forward) and self._head.classic
@@ -59,8 +61,8 @@ class Frozen:
     def __call__(self, x: Tensor) -> Tensor:
         """The decoded (batch, rows, 5 + nc) predictions for (batch, channels, height, width) images."""
         self._check(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return self._graphs(self._decoded, x, key="decoded")
+        with torch.autocast(x.device.type, enabled=False), torch.no_grad():
+            return self._graphs(self._decoded, x, key="decoded") if self._is_all_known else self._decoded(x)
 
     def detect(
         self,
@@ -81,7 +83,8 @@ class Frozen:
         )
         find = functools.partial(self._boxes, settings)
         with torch.autocast(x.device.type, enabled=False), torch.no_grad():
-            can_be_captured = NMS.kernels(x) is not None  # the reference waits for the device
+            # The reference waits for the device.
+            can_be_captured = self._is_all_known and NMS.kernels(x) is not None
             return (self._graphs(find, x, key=settings) if can_be_captured else find(x)).unpadded()
 
     def _check(self, x: Tensor) -> None:

@@ -11,6 +11,7 @@ from ..dispatch import is_traced
 from ..nms import OP as NMS
 from ..target_checks import readable
 from . import maps
+from .memory import Recycler
 from .native import DIRECT, pack
 
 _OBJECTNESS = 4
@@ -31,6 +32,7 @@ class Predictor:
         self._weights, self._biases, self._anchors, self._strides, self._classic = self._arguments
         self._channels = len(biases[0]) // anchors.shape[1]
         self._linears: dict[Any, list[Any]] = {}
+        self._results = Recycler()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, self._arguments
@@ -59,7 +61,7 @@ class Predictor:
             counts = passed.new_empty(images)
             kernels.screen(head, threshold, passed, counts)
             rows = max(counts.tolist())
-        decoded = features[0].new_empty((images, rows, self._channels))
+        decoded = self._results.take((images, rows, self._channels))
         if rows:
             kernels.predict(head, passed, counts, decoded)
         return decoded

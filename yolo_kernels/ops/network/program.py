@@ -35,7 +35,7 @@ class Program:
     def __call__(
         self, inputs: Sequence[Any], memory: Memory | None = None, lends: bool = False
     ) -> list[Tensor] | None:
-        """None where `job_for` declines. With `lends`, the outputs may be part of `memory`."""
+        """None where the layers must run instead. With `lends`, the outputs may be part of `memory`."""
         if not all(isinstance(x, Tensor) for x in inputs) or any(map(is_traced, inputs)):
             return None
         if (kernels := BATCH_NORM.kernels(inputs[0])) is None:
@@ -51,6 +51,8 @@ class Program:
         return runner and infer(runner, inputs, self._weights_of)
 
     def _runner(self, inputs: Sequence[Tensor]) -> Job | Network | None:
+        if any(unit.block.training for unit in self.units):  # a BatchNorm that keeps no statistics
+            return None
         if (job := job_for(self.plan, self.units, inputs)) is None:
             if all(x.dim() == 4 and x.numel() for x in inputs):  # says why, if the sizes do not fit
                 shapes_of(
