@@ -139,6 +139,23 @@ def test_tracing_and_export_take_the_stock_path(head, record):
     assert not calls
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda head: setattr(head.m, "0", nn.Conv2d(16, 40, 1)), "14 outputs"),
+        (lambda head: setattr(head.m[0], "bias", nn.Parameter(torch.zeros(7))), "14 outputs"),
+        (lambda head: setattr(head, "anchors", head.anchors.repeat(1, 3, 1)), "2 widths and heights"),
+    ],
+    ids=["convolution", "bias", "anchors"],
+)
+def test_a_head_whose_parts_disagree_is_neither_fused_nor_frozen(change, cause):
+    model = yk.patch(yk.models.build(TINY_MODEL)).eval()
+    change(model.head)
+    assert cause in yk.explain(model.head)[0].reason
+    with pytest.raises(ValueError, match=cause):
+        yk.freeze(model)
+
+
 def edited(kind, method, old, new):
     """A subclass of the same name, with one method's source changed."""
     source, scope = textwrap.dedent(inspect.getsource(getattr(kind, method))), {}

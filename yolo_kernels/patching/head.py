@@ -36,6 +36,14 @@ def _obstacle_in_any_mode(head: Any) -> str | None:
         return "its strides are not a floating-point tensor beside its anchors"
     if not head.nl == len(head.m) == len(anchors) == len(stride) <= MAX_LEVELS:
         return f"it lacks one convolution, stride and set of anchors per level, or has over {MAX_LEVELS}"
+    if anchors.shape[1:] != (head.na, 2):
+        return f"its anchors are not {head.na} widths and heights per level"
+    outputs = head.na * head.no
+    for conv in head.m:
+        if type(conv) is nn.Conv2d and any(
+            p.shape[0] != outputs for p in (conv.weight, conv.bias) if p is not None
+        ):
+            return f"one of its convolutions does not have {outputs} outputs"
     return None
 
 

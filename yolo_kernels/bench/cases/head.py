@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ... import models, ops
 from ...patching import ComputeLoss, patch
 from .. import upstream
-from ..case import Case, Contest, Run, Setup
+from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..workload import TARGETS_PER_IMAGE, random_targets, stock_loss
 
 _LAYOUTS = {"eager": torch.contiguous_format, "channels-last": torch.channels_last}
@@ -54,6 +54,8 @@ def _contest(setup: Setup, classes: int, crowding: int) -> Contest:
         return step
 
     (name, stock), stock_head = stock_loss(model), _stock_head(head)
+    if name == "upstream":  # it leaves the winner of a shared cell to its threads: make all winners equal
+        stock.gr = criterion.gr = 0.0
     patched = patch(copy.copy(head))  # with the same convolutions
     peers = setup.compiled({"": lambda x: stock(stock_head(x), targets)})
     matches = ops.build_targets(targets, head.anchors, grids, setup.batch, classes, classic=head.classic)
@@ -72,7 +74,7 @@ def _contest(setup: Setup, classes: int, crowding: int) -> Contest:
         },
         bytes=3 * sum(x.nbytes for x in maps),
         flops=3 * 2 * matched_channels * head.no,
-        tolerance=0.05,  # upstream leaves the winner of a shared cell to its threads
+        tolerance=max(1e-3, tolerance_for(setup.dtype)),
     )
 
 
