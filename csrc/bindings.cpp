@@ -123,6 +123,9 @@ struct type_caster<yk::Operand>
 template <>
 struct type_caster<yk::Result> : struct_caster<yk::Result, yk::Tensor, yk::Normalization, yk::Tensor> {};
 template <>
+struct type_caster<yk::Statistics>
+    : struct_caster<yk::Statistics, int64_t, yk::Normalization, std::optional<yk::RunningStatistics>> {};
+template <>
 struct type_caster<yk::Incoming> : struct_caster<yk::Incoming, yk::Tensor, yk::Tensor, yk::Normalization,
                                                  yk::Tensor, yk::Tensor, int64_t> {};
 template <>
@@ -236,7 +239,8 @@ void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
 
 void bind_convolutions(py::module_ module, ChooseAlgorithm* choose_algorithm,
                        PackedWeightSize* packed_weight_size, PackWeight* pack_weight, Convolve* convolve,
-                       ConvolveBackward* convolve_backward) {
+                       ConvolveWithStatistics* convolve_with_statistics,
+                       ConvolutionGradients* convolution_gradients) {
   module.def("choose_algorithm", [=](T weight, const Geometry& geometry, const std::array<int64_t, 3>& size,
                                      bool is_packed_once) {
     return static_cast<int>(choose_algorithm(weight, geometry, size, is_packed_once));
@@ -244,7 +248,8 @@ void bind_convolutions(py::module_ module, ChooseAlgorithm* choose_algorithm,
   module.def("packed_weight_size", packed_weight_size);
   define(module, "pack_weight", pack_weight);
   define(module, "convolve", convolve);
-  define(module, "convolve_backward", convolve_backward);
+  define(module, "convolve_with_statistics", convolve_with_statistics);
+  define(module, "convolution_gradients", convolution_gradients);
 }
 
 void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Predict* predict) {
@@ -273,7 +278,8 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
   bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward,    \
               name::pool_forward, name::pool_backward);                                            \
   bind_convolutions(module.def_submodule(#name), name::choose_algorithm, name::packed_weight_size, \
-                    name::pack_weight, name::convolve, name::convolve_backward);                   \
+                    name::pack_weight, name::convolve, name::convolve_with_statistics,             \
+                    name::convolution_gradients);                                                  \
   bind_frozen(module.def_submodule(#name), name::run_network, name::screen, name::predict)
 
 // A CPU submodule exists only if this processor can run it.

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "convolution_gradient.h"
+#include "convolution_training.h"
 #include "math/head_loss.h"
 #include "math/nms.h"
 #include "network.h"
@@ -71,12 +71,16 @@ using PackWeight = void(const Tensor& weight, const Shares&, Algorithm, const Te
 using Convolve = void(const std::vector<Operand>&, const Tensor& packed, const Geometry&, Algorithm,
                       const std::vector<Result>&);
 
+// Fills `out` with the bare convolution, and measures its shares.
+using ConvolveWithStatistics = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
+                                    const Tensor& out, const std::vector<Statistics>&);
+
 // For a 1 x 1 with no padding, whose operands may all be enlarged by one scale; a 3 x 3 with padding 1, at
 // stride 1 or 2; and the weight's gradient alone of a 6 x 6 at stride 2. `grad_weight` is optional, with any
 // strides.
-using ConvolveBackward = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
-                              const std::vector<Incoming>&, const std::vector<Outgoing>&,
-                              const Tensor& grad_weight);
+using ConvolutionGradients = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
+                                  const std::vector<Incoming>&, const std::vector<Outgoing>&,
+                                  const Tensor& grad_weight);
 
 // `workspace` is contiguous (threads that take images of their own, images per pass, floats per image).
 using RunNetwork = void(const Network&, const std::vector<Tensor>& tensors, const Tensor& workspace);
@@ -106,14 +110,15 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
   PoolForward pool_forward;              \
   PoolBackward pool_backward;
 
-#define YK_CONVOLUTION_KERNELS         \
-  ChooseAlgorithm choose_algorithm;    \
-  PackedWeightSize packed_weight_size; \
-  PackWeight pack_weight;              \
-  Convolve convolve;                   \
-  ConvolveBackward convolve_backward;  \
-  RunNetwork run_network;              \
-  Screen screen;                       \
+#define YK_CONVOLUTION_KERNELS                     \
+  ChooseAlgorithm choose_algorithm;                \
+  PackedWeightSize packed_weight_size;             \
+  PackWeight pack_weight;                          \
+  Convolve convolve;                               \
+  ConvolveWithStatistics convolve_with_statistics; \
+  ConvolutionGradients convolution_gradients;      \
+  RunNetwork run_network;                          \
+  Screen screen;                                   \
   Predict predict;
 
 // clang-format off

@@ -95,4 +95,21 @@ class Affine {
   std::vector<Vector> values_;
 };
 
+// Sets a channel's mean and variance to the batch's, and blends them into the running ones.
+inline void record_statistics(const Normalization& norm, const RunningStatistics& running, int64_t c,
+                              double mean, double variance, double count) {
+  auto blend = [&, momentum = double{running.momentum}](const Tensor& values, double value) {
+    if (values) values.set(c, (1 - momentum) * values.get(c) + momentum * value);
+  };
+  variance = maximum(0.0, variance);
+  norm.mean.set(c, mean);
+  norm.variance.set(c, variance);
+  blend(running.mean, mean);
+  blend(running.variance, variance * count / (count - 1));
+}
+
+inline void count_batch(const RunningStatistics& running) {
+  if (running.batches) ++*running.batches.as<int64_t>();
+}
+
 }  // namespace yk::YK_ISA

@@ -32,10 +32,6 @@ YK_INLINE auto lanes_of(const Affine& affine, const Tile& tile) {
   }
 }
 
-void blend(const Tensor& running, int64_t c, double value, double momentum) {
-  if (running) running.set(c, (1 - momentum) * running.get(c) + momentum * value);
-}
-
 template <class Element, bool ChannelsLast>
 void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor& out_tensor,
              const Normalization& norm, const std::optional<RunningStatistics>& running) {
@@ -57,12 +53,8 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
   auto finish = [&](int64_t c, Totals totals) {
     if (running) {
       const double count = x.images * x.pixels, offset = totals.first / count;
-      const double mean = pivots[c] + offset;
-      const double variance = maximum(0.0, totals.second / count - offset * offset);
-      norm.mean.set(c, mean);
-      norm.variance.set(c, variance);
-      blend(running->mean, c, mean, running->momentum);
-      blend(running->variance, c, variance * count / (count - 1), running->momentum);
+      record_statistics(norm, *running, c, pivots[c] + offset, totals.second / count - offset * offset,
+                        count);
     }
     affine.set(norm, c);
   };
@@ -78,7 +70,7 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
     writer.finish();
   };
   sweep.run(running.has_value(), reduce, finish, out.data != nullptr, write);
-  if (running && running->batches) ++*running->batches.as<int64_t>();
+  if (running) count_batch(*running);
 }
 
 template <class Element, bool ChannelsLast>

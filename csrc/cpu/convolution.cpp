@@ -47,10 +47,7 @@ Algorithm choose_algorithm(const Tensor& weight, const Geometry& geometry, const
 
 void convolve(const std::vector<Operand>& operands, const Tensor& packed, const Geometry& geometry,
               Algorithm algorithm, const std::vector<Result>& results) {
-  const Input input(operands);
-  const Output output(results);
-  if (algorithm == Algorithm::direct) return convolve_directly(input, packed.as<float>(), geometry, output);
-  convolve_tiles(input, packed.as<float>(), geometry, algorithm, output);
+  convolve_by(algorithm, Input(operands), packed.as<float>(), geometry, Output(results));
 }
 
 }  // namespace yk::YK_ISA

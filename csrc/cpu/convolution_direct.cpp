@@ -1,7 +1,7 @@
 // Convolutions as one matrix product, with a row per output pixel. A row is in several *segments*: one per
 // operand of a 1 x 1 convolution, read in place, and otherwise one per row of the kernel, read from a copy.
 #include "cpu/convolution_algorithms.h"
-#include "cpu/convolution_blocks.h"
+#include "cpu/convolution_statistics.h"
 
 namespace yk::YK_ISA {
 namespace {
@@ -99,7 +99,7 @@ class DirectConvolution {
                     kBlockRows / cell_pixels,
                     table + (in_place && input_.is_in_place() ? 0 : copies),
                     0.05};
-    for_each_task(work, [&](const Task& task) {
+    for_each_block(output_, tiling, work, [&](const Task& task) {
       Block block{new (task.scratch) Segment[segments]};
       Cells cells;
       if (in_place) {

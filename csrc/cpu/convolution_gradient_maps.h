@@ -1,18 +1,11 @@
 // The maps at both ends of a convolution's backward pass, with BatchNorm's backward pass folded into each.
 #pragma once
 
-#include "convolution_gradient.h"
+#include "convolution_training.h"
 #include "cpu/channel_sweep.h"
 #include "cpu/convolution_blocks.h"
 
 namespace yk::YK_ISA {
-
-inline Tensor narrowed(Tensor tensor, int axis, int64_t first, int64_t count) {
-  if (!tensor) return tensor;
-  tensor.data = tensor.as<char>() + first * tensor.stride[axis] * (tensor.dtype == Dtype::float32 ? 4 : 2);
-  tensor.shape[axis] = count;
-  return tensor;
-}
 
 // Some of the convolution's output channels. Their gradient is never written out.
 struct IncomingShare {

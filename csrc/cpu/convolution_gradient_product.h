@@ -10,16 +10,15 @@ namespace yk::YK_ISA {
 struct GradientProduct {
   static constexpr int kMostTerms = 16;
 
-  const float *left[kMostTerms], *right[kMostTerms];
   int terms, columns;
   int64_t rows, row_step, depth, depth_step;
-  float* out;
   bool adds;  // to what `out` holds
+  const float *left[kMostTerms], *right[kMostTerms];
 
   // How often it advances the lookahead.
   int64_t steps() const { return ceil_div(rows, kPanelRows) * terms * (depth / step_depth(columns)); }
 
-  void run(Lookahead&) const;
+  void run(float* out, Lookahead&) const;
 };
 
 }  // namespace yk::YK_ISA

@@ -81,14 +81,16 @@ struct Input {
                         std::min(width, region.left + region.width) - left};
     if (inside.height <= 0 || inside.width <= 0) return;
     const uint64_t down = top - region.top, across = left - region.left;
+    const bool has_whole_squares = Fold == 2 && (down | across | inside.height | inside.width) % 2 == 0;
     Window<float> part = to;
     for (size_t index = 0; index < operands.size(); ++index) {
       const auto& [map, norm, scale] = operands[index];
       if (norm) {
         activate_pixels<Fold>(index, inside, part, down, across);
-      } else if (Fold == 2 && scale == 1 && map.stride[3] == 1 &&
-                 (down | across | inside.height | inside.width) % 2 == 0) {
+      } else if (has_whole_squares && scale == 1 && map.stride[3] == 1) {
         fold_planes(map, inside, {part.at(down / 2, across / 2), to.row_step, to.pixel_step});
+      } else if (has_whole_squares && scale == 1 && map.stride[3] == 3) {
+        fold_colours(map, inside, {part.at(down / 2, across / 2), to.row_step, to.pixel_step});
       } else if (scale == 1) {
         copy_pixels<Fold>(map, 1, inside, part, down, across);
       } else {
@@ -151,6 +153,22 @@ struct Input {
           store_lanes(square + to.pixel_step, Pairs{a[1], b[1]}, kLanes);
         }
         if (x < region.width) std::copy_n(lower + x, 2, std::copy_n(upper + x, 2, square));
+      }
+    }
+  }
+
+  // An image with its three colours interleaved. A square of one colour is the ends of two short loads.
+  static void fold_colours(const Tensor& map, const Region region, const Window<float> to) {
+    using Four = float __attribute__((vector_size(16)));
+    const Window<float> from = window_of(map, region.image);
+    for (int64_t y = 0; y < region.height; y += 2) {
+      for (int64_t c = 0; c < map.shape[1]; ++c) {
+        const float* upper = from.at(region.top + y, region.left) + c * map.stride[1];
+        float* square = to.at(y / 2, 0) + 4 * c;
+        for (int64_t x = 0; x < region.width; x += 2, upper += 6, square += to.pixel_step) {
+          const Four a = load_lanes<Four>(upper, kLanes), b = load_lanes<Four>(upper + from.row_step, kLanes);
+          store_lanes(square, Four{a[0], a[3], b[0], b[3]}, kLanes);
+        }
       }
     }
   }

@@ -39,15 +39,20 @@ struct Column {
     };
     if (channels == kLanes && activation.kind == ActivationKind::silu)
       return with({ActivationKind::silu, 0}, kLanes);
+    if (channels == kLanes && activation.kind == ActivationKind::none)
+      return with({ActivationKind::none, 0}, kLanes);
     with(activation, channels);
   }
 };
+
+class Measurement;
 
 struct Output {
   const std::vector<Result>& results;
   int64_t images, height, width;
   std::vector<Column> columns;
   EvenSplit panels;
+  Measurement* measurement = nullptr;  // see convolution_statistics.h
 
   explicit Output(const std::vector<Result>& results)
       : results(results),

@@ -12,20 +12,6 @@ struct Range {
   int count;
 };
 
-// to[i * to_step] gets from[lane * lane_step + i] in each lane, for i < count.
-YK_INLINE void read_transposed(const float* from, int64_t lane_step, int lanes, int count, Vector* to,
-                               int64_t to_step) {
-  Vector square[kLanes];
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane)
-    square[lane] = lane < lanes ? load(from + lane * lane_step, count) : Vector{};
-  transpose<kLanes>(square);
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i < count) to[i * to_step] = square[i];
-  }
-}
-
 // Fills `to` as (input channel, y, x), with an output channel in each lane.
 void read_taps(const Tensor& weight, Range outputs, Range inputs, Vector* to) {
   const int64_t *const step = weight.stride, height = weight.shape[2], width = weight.shape[3],

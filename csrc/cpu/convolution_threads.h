@@ -55,6 +55,23 @@ class Scratch {
   std::unique_ptr<float, Release> memory_;
 };
 
+// Rows in blocks of whole groups, but for the last. The blocks after that are empty.
+class Blocks {
+ public:
+  Blocks(int64_t rows, int64_t largest)
+      : rows_(rows),
+        group_(std::min<int64_t>(kPanelRows, largest)),
+        split_(EvenSplit::at_most(ceil_div(rows, group_), largest / group_)) {}
+
+  int64_t count() const { return split_.parts; }
+  int64_t begin(int64_t block) const { return std::min(rows_, split_.begin(block) * group_); }
+  int64_t size(int64_t block) const { return begin(block + 1) - begin(block); }
+
+ private:
+  int64_t rows_, group_;
+  EvenSplit split_;
+};
+
 // A block of rows, and the panels to multiply it by.
 struct Task {
   int64_t first_row, rows, next_rows, first_panel, last_panel;
@@ -93,12 +110,9 @@ void for_each_task(const Work& work, Body body) {
   parallel_for(shares, threads, [&](int64_t share) {
     const int64_t row_part = share / panels.parts, panel_part = share % panels.parts;
     const int64_t first = rows.begin(row_part), count = rows.size(row_part);
-    // Blocks are whole groups of rows, but for the last.
-    const int64_t group = std::min<int64_t>(kPanelRows, work.block_rows);
-    const auto blocks = EvenSplit::at_most(ceil_div(count, group), work.block_rows / group);
-    auto begin = [&](int64_t block) { return std::min(count, blocks.begin(block) * group); };
-    for (int64_t block = 0; block < blocks.parts; ++block) {
-      body(Task{first + begin(block), begin(block + 1) - begin(block), begin(block + 2) - begin(block + 1),
+    const Blocks blocks(count, work.block_rows);
+    for (int64_t block = 0; block < blocks.count(); ++block) {
+      body(Task{first + blocks.begin(block), blocks.size(block), blocks.size(block + 1),
                 panels.begin(panel_part), panels.begin(panel_part + 1), scratch[share]});
     }
   });

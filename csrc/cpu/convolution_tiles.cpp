@@ -2,7 +2,7 @@
 // windows to (point, tile, input channel), then for each panel products as (tile, product, output channel),
 // and those to pixels.
 #include "cpu/convolution_algorithms.h"
-#include "cpu/convolution_blocks.h"
+#include "cpu/convolution_statistics.h"
 #include "cpu/convolution_winograd.h"
 
 namespace yk::YK_ISA {
@@ -73,7 +73,7 @@ class TiledConvolution {
                   strip = kWindow * strip_width(strip_tiles_) * tile_step_;
     const Work work{tiling_.count, output_.panels.parts,      Method::kPoints * depth_,
                     block_tiles_,  points + products + strip, 0.1};
-    for_each_task(work, [&](const Task& task) {
+    for_each_block(output_, tiling_, work, [&](const Task& task) {
       float *const transformed = task.scratch, *const sums = transformed + points;
       read_tiles(task, sums + products, transformed);
       const NextLines next(input_, output_, tiling_, task);

@@ -11,6 +11,14 @@
 
 namespace yk::YK_ISA {
 
+// As torch.narrow, for a floating-point tensor or none.
+inline Tensor narrowed(Tensor tensor, int axis, int64_t first, int64_t count) {
+  if (!tensor) return tensor;
+  tensor.data = tensor.as<char>() + first * tensor.stride[axis] * (tensor.dtype == Dtype::float32 ? 4 : 2);
+  tensor.shape[axis] = count;
+  return tensor;
+}
+
 template <class Element>
 struct FeatureMap {
   Element* data;

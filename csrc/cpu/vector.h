@@ -277,4 +277,30 @@ YK_INLINE void transpose(Vector (&matrix)[Registers]) {
   }
 }
 
+// to[i * to_step] gets from[lane * lane_step + i] in each lane, for i < count.
+YK_INLINE void read_transposed(const float* from, int64_t lane_step, int lanes, int count, Vector* to,
+                               int64_t to_step) {
+  Vector square[kLanes];
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane)
+    square[lane] = lane < lanes ? load(from + lane * lane_step, count) : Vector{};
+  transpose<kLanes>(square);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) to[i * to_step] = square[i];
+  }
+}
+
+// to[lane * lane_step + i] gets each lane of from[i], for i < count.
+YK_INLINE void write_transposed(float* to, int64_t lane_step, int lanes, int count, const Vector* from) {
+  Vector square[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = i < count ? from[i] : Vector{};
+  transpose<kLanes>(square);
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < lanes) store(to + lane * lane_step, square[lane], count);
+  }
+}
+
 }  // namespace yk::YK_ISA

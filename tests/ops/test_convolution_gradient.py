@@ -163,9 +163,10 @@ def errors(results, expected):
 
 def check(case, kernels):
     kernels.calls.clear()
-    found = errors(case.run(kernels), case.expected())
-    assert "convolve_backward" in kernels.calls
+    found = errors(results := case.run(kernels), case.expected())
+    assert "convolution_gradients" in kernels.calls
     assert all(error < 1e-5 for error in found.values()), found
+    return results
 
 
 @EACH_GEOMETRY
@@ -174,25 +175,48 @@ def test_random_layers(kernels, kind):
         check(random_layer(kind, seed), kernels)
 
 
-# Several parts, some of which start inside an image; and several slices of the input channels.
-LARGE = [
-    ("1x1", 3, (40, 36), [24, 70], [20, 17], [2, 1]),
-    ("1x1", 1, (6, 7), [300], [400]),
-    ("3x3", 3, (90, 66), [18], [9]),
-    ("3x3", 1, (5, 6), [200], [100]),
-    ("3x3-stride-2", 1, (263, 130), [5, 3], [7]),
-    ("stem", 2, (140, 134), [3], [10]),
-]
+LARGE = {
+    "parts and a measured output": ("1x1", 3, (52, 44), [9, 12], [5, 6], [2, 1]),
+    "slices": ("1x1", 1, (13, 20), [470], [390]),
+    "chunks of a 1x1": ("1x1", 1, (6, 7), [70], [200]),
+    "chunks and pieces": ("3x3", 1, (3, 5), [120], [260]),
+    "parts that start inside an image": ("3x3", 3, (90, 66), [18], [9]),
+    "parts at stride 2": ("3x3-stride-2", 1, (263, 130), [5, 3], [7]),
+    "parts of a stem": ("stem", 2, (140, 134), [3], [10]),
+}
 
 
-@pytest.mark.parametrize("arguments", LARGE, ids=lambda arguments: f"{arguments[0]}-{arguments[3][0]}")
-def test_work_that_is_split_gives_the_same_bits_on_any_number_of_threads(kernels, arguments):
-    case, results = layer(*arguments), []
-    check(case, kernels)
+@pytest.mark.parametrize("name", LARGE)
+def test_work_that_is_split_gives_the_same_bits_on_any_number_of_threads(kernels, name):
+    case, results = layer(*LARGE[name]), []
     for count in (1, 2, 7):
         with threads(count):
-            results.append(case.run(kernels))
+            results.append(check(case, kernels) if count == 1 else case.run(kernels))
     assert_same_bits(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize("size", [(8, 10), (9, 37)])
+def test_an_image_with_its_colours_interleaved(kernels, size):
+    image = torch.rand(2, 3, *size).contiguous(memory_format=torch.channels_last)
+    check(layer("stem", 2, size, [3], [8])._replace(operands=[Operand(image)]), kernels)
+
+
+@pytest.mark.parametrize("size", [20, 60])
+def test_statistics_of_a_large_mean_and_of_one_share_alone(kernels, size):
+    x = arrange(torch.randn(2, 4, size, size) + 1000, "channels_last")
+    x[0, :, 0, 0] = 900
+    frozen, norm = normalization(3, "silu"), normalization(18, "silu")
+    before, counter = torch.stack(frozen[2:4]), torch.tensor(4)
+    running = RunningStatistics(torch.zeros(18), torch.ones(18), counter, 0.25)
+    shares = [Statistics(3, frozen, None), Statistics(18, norm, running)]
+    out, _ = convolver_for(kernels).convolve_and_measure(
+        [Operand(x)], torch.rand(21, 4, 1, 1), GEOMETRIES["1x1"], shares
+    )
+    values = exact(out[:, 3:]).transpose(0, 1).flatten(1)
+    expected = values.mean(1), values.var(1, correction=0), values.mean(1) / 4, 0.75 + values.var(1) / 4
+    torch.testing.assert_close((*norm[2:4], *running[:2]), expected, check_dtype=False, rtol=1e-5, atol=0)
+    assert counter == 5 and torch.equal(torch.stack(frozen[2:4]), before)
+    assert "convolve_with_statistics" in kernels.calls
 
 
 @EACH_GEOMETRY
@@ -224,4 +248,4 @@ def test_other_geometries_fall_to_the_library(kernels, change):
     grad_out = arrange(torch.randn(2, 6, *geometry.output_size(9, 11)), "channels_last")
     case = case._replace(geometry=geometry, grad_outs=[grad_out])
     assert max(errors(case.run(kernels), case.expected()).values()) < 1e-5
-    assert "convolve_backward" not in kernels.calls
+    assert "convolution_gradients" not in kernels.calls

@@ -14,10 +14,10 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason=f"needs {COMPILER} and {EMULATOR}"
 )
 def test_convolutions_on_neon(tmp_path):
-    names = "convolution", "convolution_direct", "convolution_packing", "convolution_tiles"
+    names = "", "_direct", "_packing", "_statistics", "_tiles"
     sources = [
         ROOT / "tests/support/convolution_driver.cpp",
-        *(ROOT / f"csrc/cpu/{name}.cpp" for name in names),
+        *(ROOT / f"csrc/cpu/convolution{name}.cpp" for name in names),
     ]
     flags = ["-std=c++17", "-O1", "-static", "-Wno-psabi", "-DYK_ISA=baseline", f"-I{ROOT / 'csrc'}"]
     subprocess.run([COMPILER, *flags, *sources, "-o", tmp_path / "driver"], check=True)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...kernels.convolver import Geometry, Incoming, Operand, Outgoing, Result, Statistics
+from ...kernels.convolver import Geometry, Incoming, Operand, Outgoing, Statistics
 from . import maps
-from .native import UNCHANGED, Native, takes
+from .native import Native, takes
 
 _POINTWISE = Geometry((1, 1), (1, 1), (0, 0))
 _TILED = Geometry((3, 3), (1, 1), (1, 1)), Geometry((3, 3), (2, 2), (1, 1))
@@ -33,11 +33,7 @@ class NativeTraining(Native):
         x, _, scale = operands[0]
         size = geometry.output_size(scale * x.shape[2], scale * x.shape[3])
         convolved = maps.new_map(x, (x.shape[0], weight.shape[0], *size))
-        self.convolve(operands, weight, geometry, [Result(convolved, UNCHANGED)])
-        parts = maps.split(convolved, [share.channels for share in shares])
-        for part, (_, norm, running) in zip(parts, shares, strict=True):
-            if running:
-                self.kernels.batch_norm_forward(part, None, None, True, norm, running)
+        self.kernels.convolve_with_statistics(operands, weight, geometry[:3], convolved, shares)
         return convolved, None
 
     def convolve_backward(
@@ -70,6 +66,6 @@ class NativeTraining(Native):
                 x if x is None or width == x.shape[1] else x.narrow(1, first, width)
                 for x in (weight, grad_weight)
             )
-            self.kernels.convolve_backward(group, own, geometry[:3], shares, outgoing, grad_own)
+            self.kernels.convolution_gradients(group, own, geometry[:3], shares, outgoing, grad_own)
             first += width
         return gradients, grad_weight

@@ -1,10 +1,16 @@
-// The arguments of a convolution's backward pass on the CPU. See kernels/convolver.py for what they mean.
+// The arguments of the CPU's convolutions in training. See kernels/convolver.py for what they mean.
 // All maps are float32 and channels-last.
 #pragma once
 
 #include "convolution.h"
 
 namespace yk {
+
+struct Statistics {
+  int64_t channels;
+  Normalization norm;
+  std::optional<RunningStatistics> running;
+};
 
 struct Incoming {
   Tensor x, grad_out;
