@@ -34,13 +34,13 @@ class Backward {
   void run() {
     const EvenSplit& slices = division_.slices;
     const int64_t tasks = division_.parts.parts * slices.parts;
-    const int64_t products = sides_.products * sides_.products * division_.product_step,
-                  points = sides_.window * sides_.window * division_.point_step,
-                  grad_points = division_.is_chunked ? points : 0,  // otherwise they take the points' place
-        strip = sides_.window * sides_.strip_width(division_.strip_tiles) * division_.widest,
-                  sums = 2 * division_.widest, lines = whole_vectors(sizeof(Lines) / sizeof(float)),
-                  panels = (division_.is_chunked ? 1 : ceil_div(slices.total, slices.parts)) *
-                           division_.panel_floats();
+    const int64_t products = sides_.products * sides_.products * division_.product_step;
+    const int64_t points = sides_.window * sides_.window * division_.point_step;
+    const int64_t grad_points = division_.is_chunked ? points : 0;  // otherwise they take the points' place
+    const int64_t strip = sides_.window * sides_.strip_width(division_.strip_tiles) * division_.widest;
+    const int64_t sums = 2 * division_.widest, lines = whole_vectors(sizeof(Lines) / sizeof(float));
+    const int64_t kept_panels = division_.is_chunked ? 1 : ceil_div(slices.total, slices.parts);
+    const int64_t panels = kept_panels * division_.panel_floats();
     const Scratch& scratch = Scratch::of(std::min<int64_t>(division_.threads, tasks),
                                          products + points + grad_points + strip + sums + lines + panels);
     parallel_shares(tasks, division_.threads, [&](int thread, int64_t begin, int64_t end) {

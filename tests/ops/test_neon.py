@@ -19,7 +19,15 @@ def test_convolutions_on_neon(tmp_path):
         ROOT / "tests/support/convolution_driver.cpp",
         *(ROOT / f"csrc/cpu/convolution{name}.cpp" for name in names),
     ]
-    flags = ["-std=c++17", "-O1", "-static", "-Wno-psabi", "-DYK_ISA=baseline", f"-I{ROOT / 'csrc'}"]
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-static",
+        "-fopenmp",
+        "-Wno-psabi",
+        "-DYK_ISA=baseline",
+        f"-I{ROOT / 'csrc'}",
+    ]
     subprocess.run([COMPILER, *flags, *sources, "-o", tmp_path / "driver"], check=True)
     errors = subprocess.check_output([EMULATOR, tmp_path / "driver", "6"], text=True).split()
     assert len(errors) == 7 and all(0 < float(error) < 2e-5 for error in errors), errors
