@@ -14,6 +14,7 @@ from tests.support.tensors import (
     far_apart,
 )
 from yolo_kernels import ops
+from yolo_kernels.kernels import devices
 from yolo_kernels.reference.batch_norm_act import ACTIVATIONS
 from yolo_kernels.reference.batch_norm_act import batch_norm_act as reference
 
@@ -94,6 +95,20 @@ def test_shapes(layer_device, layout, shape):
 def test_strided_inputs_residuals_and_gradients(layer_device, layout):
     x, residual = (feature_map((2, 8, 4, 6), layer_device, layout=layout) for _ in range(2))
     check(x, residual=residual, gradient_layout=layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_dense_input_beside_slices(layer_device, layout):
+    x, residual = (feature_map((2, 8, 4, 6), layer_device, layout=own) for own in (layout, f"{layout}_slice"))
+    check(x, residual=residual, gradient_layout=f"{layout}_slice")
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"), [("planar", (17, 3, 11, 13)), ("channels_last", (3, 64, 19, 21))]
+)
+def test_more_tiles_than_a_small_gpu_has_programs(layer_device, monkeypatch, layout, shape):
+    monkeypatch.setattr(devices, "multiprocessors", lambda device: 1)
+    check(feature_map(shape, layer_device, layout=layout))
 
 
 def test_expanded_input_and_residual_in_another_layout(layer_device):
