@@ -54,6 +54,7 @@ def test_op_tests_pass_under_a_sanitizer(sanitizer, runtime, tests):
         "pytest",
         "-qs",
         "tests/ops",
+        "tests/patching",
         "-k",
         f"({tests}) and not upstream",
     ]
