@@ -89,7 +89,7 @@ def test_inference(layer_device, images, folded):
 def test_nothing_is_copied_or_enlarged():
     (stage, _) = traced(yk.patch(yk.models.build("yolov5s"))).stages
     convolutions = [step for step in stage.plan.steps if isinstance(step, Convolve)]
-    assert (len(stage.blocks), len(convolutions)) == (57, 49)
+    assert (len(stage.units()), len(convolutions)) == (57, 49)
     assert sum(source.scale == 2 for step in convolutions for source in step.sources) == 2
     assert not [step for step in stage.plan.steps if type(step) is Join]
     placement = place(stage.plan)
@@ -267,6 +267,16 @@ def test_a_change_after_the_first_call(images, change, stages):
     change(model.model)
     check(model, images)
     assert list(map(len, planned_layers(model))) == stages
+
+
+def test_a_class_that_is_edited_after_the_first_call(images, monkeypatch):
+    model = yk.patch(trained())
+    model(images)
+    monkeypatch.setattr(
+        C3, "forward", lambda self, x: self.cv3(torch.cat([self.cv2(x), self.m(self.cv1(x))], 1))
+    )
+    check(model, images)
+    assert planned_layers(model) == [list(range(11))]
 
 
 def test_an_edited_loop_keeps_its_own_wiring(images):

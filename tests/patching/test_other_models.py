@@ -27,10 +27,8 @@ def test_ultralytics_models(upstream, name):
     patched = yk.patch(copy.deepcopy(stock))
     with cpu_calls() as calls:
         results = [tensors(model(images)) for model in (patched, stock)]
-    assert Counter(calls) == {
-        "batch_norm_forward": sum(isinstance(m, Conv) for m in stock.modules()),
-        "pool_forward": 1,
-    }
+    assert calls.count("batch_norm_forward") == sum(isinstance(m, Conv) for m in stock.modules())
+    assert calls.count("pool_forward") == 1 and "convolve_with_statistics" in calls
     torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
     for result in results:
         sum(tensor.square().mean() for tensor in result).backward()
@@ -56,9 +54,11 @@ def test_a_segmentation_model_keeps_its_masks_and_still_pickles(upstream):
     yolo = upstream("models.yolo")
     stock = yolo.SegmentationModel(str(yolo.FILE.parent / "segment/yolov5n-seg.yaml")).eval()
     patched, images = pickle.loads(pickle.dumps(yk.patch(copy.deepcopy(stock)))), torch.rand(1, 3, 64, 96)
-    with cpu_calls() as calls:
+    with cpu_calls() as calls, torch.no_grad():
         torch.testing.assert_close(patched(images), stock(images), rtol=1e-4, atol=1e-4)
-    assert calls.count("batch_norm_forward") == 60
+    assert (
+        calls.count("convolve") + calls.count("batch_norm_forward") == 49 + 3
+    )  # the plan, and the masks' blocks
 
 
 def test_autoshape(upstream, data):

@@ -51,7 +51,7 @@ def test_patch_is_in_place_idempotent_and_undone_by_unpatch(model):
     x, keys, types = torch.rand(2, 3, 64, 64), list(model.state_dict()), list(map(type, model.modules()))
     bystander = copy.deepcopy(model)
     assert yk.patch(yk.patch(model)) is model
-    assert kernel_calls(model, x) == {"batch_norm_forward": 57, "pool_forward": 1}
+    assert kernel_calls(model, x).items() >= {("convolve_with_statistics", 49), ("pool_forward", 1)}
     assert (list(model.state_dict()), list(map(type, model.modules()))) == (keys, types)
     assert not kernel_calls(bystander, x)
     assert yk.unpatch(model) is model
@@ -68,7 +68,7 @@ def test_inference(model, order):
     model = yk.patch(model.fuse() if order == "fuse then patch" else model)
     model = model.fuse() if order == "patch then fuse" else model
     with torch.inference_mode():
-        assert kernel_calls(model, x)["batch_norm_forward"] == 57
+        assert kernel_calls(model, x)["convolve"] == 49
         torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-4)
 
 

@@ -11,11 +11,15 @@ from .batch_norm_act import OP, run_block
 from .checks import check_feature_map
 from .dispatch import is_traced
 from .layout import prefers_channels_last
-from .network.job import job_for
+from .network.job import job_for, runs_in_float32
 from .network.plan import Builder, Plan
 from .network.running import run
+from .network.tuning import Tuned
 from .network.units import Unit
 from .normalization import Block
+
+_LEAST_PRODUCTS = 2**21
+_LEAST_GPU_ELEMENTS = 2**23  # with fewer, the host and not the memory should bound a block
 
 Size = int | tuple[int, ...]
 Settings = tuple[Size, Any, Size, int]
@@ -75,16 +79,23 @@ def _plan(geometry: Geometry, has_residual: bool) -> Plan:
     return builder.finish([builder.add(residual, out) if residual else out])
 
 
-def _has_own_convolution(x: Tensor) -> bool:
-    if is_traced(x) or x.dim() != 4 or not prefers_channels_last(x):
+def _gains_by_plan(x: Tensor, weight: Tensor, groups: int) -> bool:
+    """Whether a convolution of our own could repay a plan's host time. A GPU's needs channels-last too."""
+    if groups != 1 or is_traced(x) or x.dim() != 4:
         return False
-    return hasattr(OP.kernels(x), "convolve_and_measure")
+    kernels = OP.kernels(x)
+    if hasattr(kernels, "pack_weight"):
+        return runs_in_float32(x) and x.numel() * weight.numel() >= _LEAST_PRODUCTS * x.shape[1]
+    if not (hasattr(kernels, "convolve_and_measure") and prefers_channels_last(x)):
+        return False
+    return not x.is_cuda or x.numel() >= _LEAST_GPU_ELEMENTS or Tuned(kernels).mode.forced == "triton"
 
 
 def run_unit(x: Tensor, unit: Unit, settings: Settings) -> Tensor:
-    if _has_own_convolution(x) and (geometry := geometry_of(unit.weight, settings)):
+    if _gains_by_plan(x, unit.weight, settings[3]) and (geometry := geometry_of(unit.weight, settings)):
         inputs = [x] if unit.block.residual is None else [x, unit.block.residual]
         job = job_for(_plan(geometry, len(inputs) > 1), [unit], inputs)
         if job and all(residual.dtype == job.dtype for residual in inputs[1:]):
-            return run(job, inputs)[0]
+            (out,) = run(job, inputs)
+            return out if prefers_channels_last(x) or prefers_channels_last(unit.weight) else out.contiguous()
     return run_block(F.conv2d(x, unit.weight, None, *settings), unit.block, owns_x=True)

@@ -4,6 +4,7 @@ Each `*_arguments` function reads a block's children afresh, and gives either an
 why the block must run as written. Nothing is cached: children, hooks and weights all change after patching.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,23 +45,27 @@ def _tensor(module: Any, store: dict[str, Any], name: str) -> Any:
 
 def _conv_arguments(block: Any, folded: bool) -> tuple[Unit, Settings] | str:
     children = block._modules
-    conv, act = children.get("conv"), children.get("act")
-    if reason := _obstacle("conv", conv, (nn.Conv2d,)) or _obstacle("act", act, _ACTIVATIONS):
+    conv = children.get("conv")
+    if reason := _obstacle("conv", conv, (nn.Conv2d,)) or _obstacle("act", children.get("act"), _ACTIVATIONS):
         return reason
     if conv.padding_mode != "zeros":
         return f"conv pads with {conv.padding_mode!r}"
-    conv_weight, conv_bias = (
-        _tensor(conv, conv._parameters, "weight"),
-        _tensor(conv, conv._parameters, "bias"),
-    )
-    settings = conv.stride, conv.padding, conv.dilation, conv.groups
+    if not folded and (reason := _obstacle("bn", children.get("bn"), (nn.BatchNorm2d, nn.SyncBatchNorm))):
+        return reason
+    unit = _unit_of(block, folded)
+    return unit if isinstance(unit, str) else (unit, (conv.stride, conv.padding, conv.dilation, conv.groups))
+
+
+def _unit_of(block: Any, folded: bool) -> Unit | str:
+    children = block._modules
+    conv, act = children["conv"], children["act"]
+    conv_weight = _tensor(conv, conv._parameters, "weight")
+    conv_bias = _tensor(conv, conv._parameters, "bias")
     activation = _ACTIVATIONS[type(act)], act.__dict__.get("negative_slope", 0.0)
     if folded:
-        return Unit(conv_weight, Block(None, None, None, conv_bias, False, 0.0, 0.0, *activation)), settings
+        return Unit(conv_weight, Block(None, None, None, conv_bias, False, 0.0, 0.0, *activation))
 
-    bn = children.get("bn")
-    if reason := _obstacle("bn", bn, (nn.BatchNorm2d, nn.SyncBatchNorm)):
-        return reason
+    bn = children["bn"]
     if conv_bias is not None:
         return "conv has a bias"
     if bn.momentum is None:
@@ -77,7 +82,7 @@ def _conv_arguments(block: Any, folded: bool) -> tuple[Unit, Settings] | str:
         group = group if dist.get_world_size(group) > 1 else None
     tensors = mean, variance, _tensor(bn, parameters, "weight"), _tensor(bn, parameters, "bias")
     scalars = bool(bn.training) or mean is None, bn.momentum, bn.eps
-    return Unit(conv_weight, Block(*tensors, *scalars, *activation, None, counter, group)), settings
+    return Unit(conv_weight, Block(*tensors, *scalars, *activation, None, counter, group))
 
 
 def _run_conv(_: nn.Module, x: Tensor, arguments: tuple[Unit, Settings]) -> Tensor:
@@ -88,6 +93,11 @@ def conv_arguments_of(block: nn.Module) -> Any:
     """What `_conv_arguments` gives for a patched Conv, and None for any other module."""
     fusion = fusion_of(forward_of(block)) if is_switched_on(block) else None
     return fusion.arguments(block) if fusion is not None and fusion.run is _run_conv else None
+
+
+def unit_reader(block: nn.Module) -> Callable[[], Unit | str]:
+    """Reads a fusable Conv's current tensors, for as long as a `Snapshot` of it holds."""
+    return functools.partial(_unit_of, block, fusion_of(forward_of(block)) is _FOLDED_CONV)
 
 
 def is_foldable(block: nn.Module) -> bool:

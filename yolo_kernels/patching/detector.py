@@ -10,7 +10,6 @@ from ..ops.layout import prefers_channels_last
 from ..ops.network.job import job_for
 from ..ops.network.running import run
 from . import layout
-from .blocks import conv_arguments_of
 from .recognition import HARMLESS_NAMES
 from .snapshot import Snapshot
 from .stages import Stage, layers_of, run_stages, stages_of
@@ -93,10 +92,8 @@ def _forward(stock: Function, detector: nn.Module, x: Tensor, *args: Any, **kwar
     keeps_planar = not (schedule.may_change_layout or prefers_channels_last(x))
 
     def run_plan(stage: Stage, inputs: list[Any]) -> list[Tensor] | None:
-        arguments = [conv_arguments_of(block) for block in stage.blocks]
-        if stage.plan is None or any(type(item) is not tuple for item in arguments):
-            return None
-        if (job := job_for(stage.plan, [unit for unit, _ in arguments], inputs)) is None:
+        units = stage.units()
+        if stage.plan is None or str in map(type, units) or not (job := job_for(stage.plan, units, inputs)):
             return None
         return [out.contiguous() if keeps_planar else out for out in run(job, inputs, recompute)]
 

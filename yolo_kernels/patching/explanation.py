@@ -1,10 +1,9 @@
 """`explain`."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..ops.dispatch import KERNEL_DTYPES, Op
 from . import detector, head
@@ -36,7 +35,7 @@ def _detector_verdict(module: nn.Module) -> tuple[str | None, str | None]:
     stages = detector.traced(module).stages
     if planned := sum(len(stage.layers) for stage in stages if stage.plan):
         layers = sum(len(stage.layers) for stage in stages)
-        return _kernel(module, f"fused network, {planned} of {layers} layers", "batch_norm_act")
+        return _kernel(_a_weight_of(module), f"fused network, {planned} of {layers} layers", "batch_norm_act")
     return None, "none of its layers can be fused with another"
 
 
@@ -57,24 +56,27 @@ def _stages_by_module(model: nn.Module) -> dict[nn.Module, Stage]:
 def _verdict(module: nn.Module, stage: Stage | None) -> tuple[str | None, str | None]:
     is_detector, fusion = detector.is_detector(module), fusion_of(forward_of(module))
     is_head = head.is_head(module)
-    if stage and stage.plan:
-        return _kernel(stage.blocks[0], "in the fused network", "batch_norm_act")
+    if stage and stage.plan and str not in map(type, units := stage.units()):
+        return _kernel(units[0].weight, "in the fused network", "batch_norm_act")
     if not is_detector and not is_head and fusion is None:
         return None, stage.obstacle if stage else "its forward has no fused form"
     if not is_switched_on(module):
         return None, "it is not patched"
     if is_head:
         reason = head.obstacle(module)
-        return (None, reason) if reason else _kernel(module, "decode", "decode")
+        return (None, reason) if reason else _kernel(_a_weight_of(module), "decode", "decode")
     if fusion is None:
         return _detector_verdict(module)
     if isinstance(reason := fusion.arguments(module), str):
         return None, reason
-    return _kernel(module, fusion.title, fusion.op)
+    return _kernel(_a_weight_of(module), fusion.title, fusion.op)
 
 
-def _kernel(module: nn.Module, title: str, op: str) -> tuple[str | None, str | None]:
-    tensor = next(itertools.chain(module.parameters(), [torch.empty(0)]))
+def _a_weight_of(module: nn.Module) -> Tensor:
+    return next(module.parameters(), torch.empty(0))
+
+
+def _kernel(tensor: Tensor, title: str, op: str) -> tuple[str | None, str | None]:
     if tensor.dtype not in KERNEL_DTYPES:
         return None, f"{tensor.dtype} has no kernel"
     backend = Op.registry[op].backend(tensor.device)

@@ -24,7 +24,7 @@ from ..ops.nms_arguments import Classes, chosen_classes, fraction, whole_number
 from ..ops.normalization import Block
 from ..reference.head_loss import by_anchor
 from . import detector, head
-from .blocks import conv_arguments_of, is_foldable
+from .blocks import is_foldable
 from .head_recognition import reads_classic
 from .head_scoring import is_pointwise, only_runs_the_layers
 from .stages import Stage, run_stages
@@ -131,7 +131,7 @@ class Frozen:
 
 def _program_of(stage: Stage) -> Program:
     assert stage.plan is not None
-    return Program(stage.plan, [conv_arguments_of(block)[0] for block in stage.blocks])
+    return Program(stage.plan, stage.units())
 
 
 def _predictor_of(last: Any, classic: bool) -> Predictor | None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.dispatch import is_compiled
+from ..ops.network.job import runs_in_float32
 from .recognition import HARMLESS_NAMES, judged_once, names_in
 from .wrapping import Function, has_hooks, original
 
@@ -61,11 +62,12 @@ def obstacle(detector: Any) -> str | None:
 
 
 def is_worthwhile(detector: nn.Module, x: Tensor) -> bool:
-    """Each channels-last convolution transposes its weights. On a CPU, small inputs do not repay that.
+    """In half precision on a CPU, each channels-last convolution transposes its weights for oneDNN.
 
-    The gain grows with the pixels times the model's width, and the cost with its width squared.
+    Small inputs do not repay that. The gain grows with the pixels times the model's width, and the cost
+    with its width squared.
     """
-    if is_compiled() or not x.is_cpu:
+    if is_compiled() or not x.is_cpu or runs_in_float32(x):
         return True
     if detector not in _least_pixels:
         weights = sum(parameter.numel() for parameter in detector.parameters())

@@ -2,7 +2,6 @@
 
 import operator
 from itertools import chain
-from typing import Any
 
 from torch import nn
 
@@ -10,7 +9,7 @@ from .wrapping import hook_tables
 
 
 class Snapshot:
-    """The identity of every module's class, plain attributes, children and hooks.
+    """The identity of every module's class, `forward`, plain attributes, children and hooks.
 
     It does not look at parameters and buffers, nor into any container but a list of numbers, such as a
     layer's sources. It keeps the modules alive.
@@ -20,8 +19,9 @@ class Snapshot:
         self._modules = list(root.modules())
         hooks = {id(table): table for module in self._modules for table in hook_tables(module)}
         self._hooks = list(hooks.values())
-        self._tables: list[dict[Any, Any]] = [
-            table for module in self._modules for table in (vars(module), module._modules)
+        self._classes = list({type(module) for module in self._modules})
+        self._views = [
+            table.values() for module in self._modules for table in (vars(module), module._modules)
         ]
         lists = (value for module in self._modules for value in vars(module).values() if type(value) is list)
         self._numbers = [items for items in lists if items and type(items[0]) is int]
@@ -29,8 +29,8 @@ class Snapshot:
 
     def _contents(self) -> list[object]:
         hooks = list(filter(None, self._hooks))
-        values = chain.from_iterable(table.values() for table in chain(self._tables, hooks))
-        return [*map(type, self._modules), *hooks, *values, *chain.from_iterable(self._numbers)]
+        values = chain(*self._views, *self._numbers, hooks, *(table.values() for table in hooks))
+        return [*map(type, self._modules), *(kind.forward for kind in self._classes), *values]
 
     def is_current(self) -> bool:
         now = self._contents()

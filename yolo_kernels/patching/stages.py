@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from ..ops.network.plan import Builder, Plan
 from .recognition import Function
 from .tracing import Map, Tracer, UntraceableError, value_of
@@ -30,13 +28,16 @@ class Layer(NamedTuple):
 class Stage(NamedTuple):
     layers: list[Layer]
     plan: Plan | None = None
-    blocks: Sequence[nn.Module] = ()
-    """The Conv of each of the plan's units."""
+    readers: Sequence[Callable[[], Any]] = ()
     inputs: Sequence[int] = ()
     outputs: Sequence[int] = ()
     """The layers whose results are the plan's inputs and outputs."""
     obstacle: str = "it has no convolution to be fused with"
     """Why there is no plan."""
+
+    def units(self) -> list[Any]:
+        """The plan's units as they are now, with a string for any that cannot be fused any more."""
+        return [read() for read in self.readers]
 
 
 class _Result(NamedTuple):
@@ -90,11 +91,11 @@ class _Draft(NamedTuple):
         own = [layer.number for layer in self.layers]
         wanted = {number for layer in later for number in layer.sources} if later else set(own[-1:])
         outputs = [number for number in own if number in wanted]
-        if not self.tracer.blocks or not outputs:
+        if not self.tracer.readers or not outputs:
             return [Stage([layer]) for layer in self.layers]
         plan = self.tracer.builder.finish([self.values[number] for number in outputs])
         inputs = [number for number in self.values if number not in own]
-        return [Stage(self.layers, plan, self.tracer.blocks, inputs, outputs)]
+        return [Stage(self.layers, plan, self.tracer.readers, inputs, outputs)]
 
 
 def stages_of(layers: Sequence[Layer]) -> list[Stage]:

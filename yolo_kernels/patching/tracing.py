@@ -5,6 +5,7 @@ could hide state, and if all that it does to its children's results is to add, c
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 
 from ..ops.conv_bn_act import geometry_of
 from ..ops.network.plan import Builder, Value
-from .blocks import conv_arguments_of, pool_size
+from .blocks import conv_arguments_of, pool_size, unit_reader
 from .layout import BLOCK_NAMES, mentions_only
 from .wrapping import forward_of, has_hooks, original
 
@@ -95,11 +96,11 @@ class _Self:
 
 class Tracer(NamedTuple):
     builder: Builder
-    blocks: list[nn.Module]
-    """The Conv of each unit."""
+    readers: list[Callable[[], Any]]
+    """Each unit's `unit_reader`."""
 
     def copy(self) -> "Tracer":
-        return Tracer(self.builder.copy(), self.blocks.copy())
+        return Tracer(self.builder.copy(), self.readers.copy())
 
     def trace(self, module: Any, x: Any) -> Any:
         kind, forward = type(module), forward_of(module)
@@ -130,7 +131,7 @@ class Tracer(NamedTuple):
         unit, settings = arguments
         if (geometry := geometry_of(unit.weight, settings)) is None:
             raise UntraceableError("a convolution in it is padded by name")
-        self.blocks.append(block)
+        self.readers.append(unit_reader(block))
         # A rank with an empty batch runs block by block, and its collectives must come in the same order.
         may_merge = type(block._modules.get("bn")) is not nn.SyncBatchNorm
         return Map(self.builder, self.builder.convolve(value, geometry, may_merge))

@@ -61,7 +61,9 @@ class Forward:
         units = [job.units[unit] for unit in step.units]
         weights = [unit.weight for unit in units]
         weight = merged(weights, job.dtype)
-        shares = [Statistics(len(own), *for_kernels(block, len(own), device, True)) for own, block in units]
+        shares = [
+            Statistics(own.shape[0], *for_kernels(block, own.shape[0], device, True)) for own, block in units
+        ]
         group = units[0].block.process_group if units[0].block.training else None
         measured = shares if group is None else [shares[0]._replace(running=MEASURE_ONLY)]
         convolved, joined = job.convolver.convolve_and_measure(operands, weight, step.geometry, measured)

@@ -62,7 +62,7 @@ def place(plan: Plan) -> Placement:
 
 def weights_of(job: Job, step: Convolve) -> Weights:
     units = [job.units[unit] for unit in step.units]
-    norms = [for_kernels(block, len(weight), weight.device)[0] for weight, block in units]
+    norms = [for_kernels(block, weight.shape[0], weight.device)[0] for weight, block in units]
     return Weights(merged([unit.weight for unit in units], job.dtype), norms)
 
 
@@ -74,13 +74,14 @@ def infer(
     concatenations: dict[tuple[Source, ...], Tensor] = {}
 
     def destination(map: int, like: Tensor) -> Tensor:
-        if map not in held:
-            group = groups.get(map, (map,))
+        if map not in groups:
+            held[map] = maps.new_map(like, job.shapes[map])
+        elif map not in held:
+            group = groups[map]
             widths, (images, _, *size) = [job.shapes[member][1] for member in group], job.shapes[map]
             whole = maps.new_map(like, (images, sum(widths), *size))
             held.update(zip(group, maps.split(whole, widths), strict=True))
-            if len(group) > 1:
-                concatenations[tuple(Source(member) for member in group)] = whole
+            concatenations[tuple(Source(member) for member in group)] = whole
         return held[map]
 
     for step, finished in zip(plan.steps, plan.last_reads, strict=True):

@@ -50,6 +50,11 @@ class Job(NamedTuple):
         return x
 
 
+def runs_in_float32(x: Tensor) -> bool:
+    """Whether a convolution of this CPU tensor would, as our own for the CPU do."""
+    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
 def _dtype_of(inputs: Sequence[Tensor], units: Sequence[Unit]) -> torch.dtype | None:
     """The dtype that the convolutions would run in, if they agree and it has kernels."""
     device = inputs[0].device
@@ -67,7 +72,9 @@ def job_for(plan: Plan, units: Sequence[Unit], inputs: Sequence[Any]) -> Job | N
         return None
     kernels, device = BATCH_NORM.kernels(inputs[0]), inputs[0].device
     weights = [unit.weight for unit in units]
-    if kernels is None or any(tensor.device != device or is_traced(tensor) for tensor in (*inputs, *weights)):
+    if kernels is None or {tensor.device for tensor in (*inputs, *weights)} != {device}:
+        return None
+    if any(map(is_traced, {type(weight): weight for weight in weights}.values())):
         return None
     if (dtype := _dtype_of(inputs, units)) is None:
         return None
