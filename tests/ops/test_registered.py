@@ -5,6 +5,7 @@ from tests.support.backends import cpu_calls
 from tests.support.tensors import LAYOUTS, arrange, assert_same_bits, random_targets
 from yolo_kernels import ops
 from yolo_kernels.ops import registered
+from yolo_kernels.ops.dispatch import Op
 
 ANCHORS = torch.tensor([[[1.25, 1.625], [4.125, 2.875]]])
 
@@ -43,12 +44,13 @@ def test_targets_and_loss(device):
     )
     torch.library.opcheck(registered.build_targets, (targets, anchors, [5], [6], 2, 3, 4.0, False))
     settings, one = (list(ops.LossOptions()[:9]), [3, 0, 0, -1]), torch.ones(1, device=device)
-    workspace = registered.detection_loss([logits], targets, anchors, one, *settings)[3]
+    terms = list(Op.registry["detection_loss"].kernels(logits).loss_workspace_terms())
+    workspace = registered.detection_loss([logits], targets, anchors, one, *settings, terms)[3]
     torch.library.opcheck(
         registered.detection_loss_backward, (one, workspace, targets, anchors, [logits], *settings)
     )
     torch.library.opcheck(
-        registered.detection_loss, ([logits.requires_grad_()], targets, anchors, one, *settings)
+        registered.detection_loss, ([logits.requires_grad_()], targets, anchors, one, *settings, terms)
     )
 
 

@@ -58,7 +58,7 @@ def test_a_segmentation_model_keeps_its_masks_and_still_pickles(upstream):
         torch.testing.assert_close(patched(images), stock(images), rtol=1e-4, atol=1e-4)
     assert (
         calls.count("convolve") + calls.count("batch_norm_forward") == 49 + 3
-    )  # the plan, and the masks' blocks
+    )  # three blocks make the masks
 
 
 def test_autoshape(upstream, data):

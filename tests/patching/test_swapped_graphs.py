@@ -107,3 +107,11 @@ def test_the_graphs_end_with_the_model(model, graphs):
     pool = weakref.ref(vars(model)[swap._GRAPHS].graphs.recordings._pool)
     del model
     assert pool() is None
+
+
+def test_a_scripts_own_loss_may_view_the_logits(model, graphs):
+    for _ in range(3):
+        levels = model(torch.rand(2, 3, 32, 32, device=graphs.device))
+        assert all(level.is_contiguous() for level in levels)
+        sum(level.view(2, -1).sum() for level in levels).backward()
+    assert graphs.replays

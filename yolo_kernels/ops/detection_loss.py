@@ -13,7 +13,14 @@ from ..reference.box_iou import KINDS
 from ..reference.detection_loss import LossOptions
 from .build_targets import sample_targets
 from .checks import check_first_order, check_floating, index_of
-from .dispatch import KERNEL_DTYPES, Op, sample_values, takes_registered_op, with_gradients
+from .dispatch import (
+    KERNEL_DTYPES,
+    Op,
+    constant_when_compiled,
+    sample_values,
+    takes_registered_op,
+    with_gradients,
+)
 from .saving import save, saved
 from .target_checks import INDEX_LIMIT, check_rows, check_shapes, readable, status_for
 
@@ -50,7 +57,9 @@ def detection_loss(
     if has_kernel and takes_registered_op("detection_loss", first):
         numbers, choices = [float(value) for value in settings[:9]], [int(value) for value in settings[9:]]
         problem = list(predictions), readable(targets), readable(anchors), balance, numbers, choices
-        loss, parts, updated, _ = torch.ops.yolo_kernels.detection_loss(*problem)
+        loss, parts, updated, _ = torch.ops.yolo_kernels.detection_loss(
+            *problem, _workspace_terms(first.device)
+        )
         if options.autobalance_level >= 0:
             balance.copy_(updated)
         return loss, parts
@@ -106,9 +115,15 @@ def balance_tensor(
     return balance
 
 
-def empty_workspace(kernels: Any, cells: int, targets: Tensor, anchors: Tensor) -> Tensor:
+@constant_when_compiled
+def _workspace_terms(device: torch.device) -> list[int]:
+    """An argument of the registered op, so that a graph cached for another build's sizes is not reused."""
+    return list(OP.chosen_kernels(device).loss_workspace_terms())
+
+
+def empty_workspace(terms: Sequence[int], cells: int, targets: Tensor, anchors: Tensor) -> Tensor:
     """What the forward pass leaves for backward: eight bytes per cell and sixty per possible match."""
-    per_cell, per_pair, per_level = kernels.loss_workspace_terms()
+    per_cell, per_pair, per_level = terms
     levels, pairs = anchors.shape[0], anchors.shape[1] * targets.shape[0]
     return targets.new_empty(per_cell * cells + levels * (per_pair * pairs + per_level), dtype=torch.uint8)
 
@@ -133,7 +148,7 @@ def run_forward(
 ) -> tuple[Tensor, Tensor]:
     """The forward pass of this Function and of `head_loss`'s. It saves the workspace and then `kept`."""
     kernels, targets, anchors, settings, balance = call
-    workspace = empty_workspace(kernels, cells, targets, anchors)
+    workspace = empty_workspace(kernels.loss_workspace_terms(), cells, targets, anchors)
     loss, parts = balance.new_empty(1), balance.new_empty(3)
     fill_loss(forward, (source, targets, anchors, settings, workspace), balance, loss, parts)
     if settings[-1] >= 0:

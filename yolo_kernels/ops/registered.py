@@ -194,16 +194,15 @@ def _loss_outputs(
     balance: Tensor,
     numbers: list[float],
     choices: list[int],
+    terms: list[int],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, its parts, the new balance, and the workspace."""
-    kernels = _kernels("detection_loss", predictions[0])
-    workspace = empty_workspace(kernels, cells_of(predictions), targets, anchors).zero_()
+    workspace = empty_workspace(terms, cells_of(predictions), targets, anchors).zero_()
     return balance.new_empty(1), balance.new_empty(3), balance.clone(), workspace
 
 
-def _loss(
-    outputs: Any, predictions: Any, targets: Tensor, anchors: Tensor, _: Tensor, numbers: Any, choices: Any
-) -> None:
+def _loss(outputs: Any, predictions: Any, targets: Tensor, anchors: Tensor, *rest: Any) -> None:
+    _, numbers, choices, _ = rest
     loss, parts, balance, workspace = outputs
     problem = predictions, targets, anchors, (*numbers, *choices), workspace
     fill_loss(_kernels("detection_loss", predictions[0]).loss_forward, problem, balance, loss, parts)
@@ -236,16 +235,15 @@ def _loss_backward(
 
 
 def _keep_for_loss(ctx: Any, inputs: Any, output: Any) -> None:
-    predictions, targets, anchors, _, *ctx.settings = inputs
+    predictions, targets, anchors, _, *ctx.settings, _ = inputs
     ctx.save_for_backward(output[3], targets, anchors, *predictions)
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate_loss(ctx: Any, grad_loss: Tensor, *_: Tensor) -> tuple[Any, ...]:
     workspace, targets, anchors, *predictions = ctx.saved_tensors
-    return detection_loss_backward(grad_loss, workspace, targets, anchors, predictions, *ctx.settings), *(
-        None,
-    ) * 5
+    gradients = detection_loss_backward(grad_loss, workspace, targets, anchors, predictions, *ctx.settings)
+    return gradients, *(None,) * 6
 
 
 detection_loss = _register("detection_loss", _loss_outputs, _loss)

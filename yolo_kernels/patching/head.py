@@ -17,6 +17,8 @@ from . import head_scoring
 from .head_recognition import is_detect, reads_classic
 from .wrapping import SWITCH, has_hooks, is_switched_on
 
+COPIES_LOGITS = "_yolo_kernels_copies_logits"  # on a head whose callers may `view` its training logits
+
 
 def obstacle(head: Any) -> str | None:
     """Why a recognised head does not run the decode kernel."""
@@ -74,7 +76,7 @@ def _call(head: Any, *args: Any, **kwargs: Any) -> Any:
         return scored
     levels = logit_views(head, args[0])
     if head.training:
-        return levels
+        return [x.contiguous() for x in levels] if COPIES_LOGITS in vars(head) else levels
     classic = reads_classic(type(head).forward) and head.classic
     _refresh_grids(head, levels)
     decoded, logits = decode_and_copy(levels, head.anchors, head.stride, classic, copy=not head.export)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...ops.dispatch import is_traced
-from .. import head_scoring, layout
+from .. import head, head_scoring, layout
 from ..detector import METHOD, is_detector, traced
 from ..model_graphs import ModelGraphs, call_obstacle
 from ..switching import patch
@@ -48,6 +48,8 @@ def _patch_once(model: nn.Module) -> None:
     if model not in _seen:
         _seen.add(model)
         _untold.add(patch(model))
+        for module in filter(head.is_head, model.modules()):
+            vars(module)[head.COPIES_LOGITS] = True  # the script's loss may be its own, and runs unedited
         if any(map(has_hooks, model.modules())):
             return  # upstream counts FLOPs through hooks, which are gone by the next call
     if model in _untold:
