@@ -120,11 +120,8 @@ class BuildWithNinja(build_ext):
             libraries = [*OPENMP, *(cuda_runtime_flags(nvcc) if nvcc else [])]
             run_ninja(Path(self.build_temp), compile_commands(nvcc), output, libraries)
         except subprocess.CalledProcessError as error:
-            advice = (
-                f" If {nvcc} is at fault, set CUDA_HOME to another toolkit, or YOLO_KERNELS_CUDA=0."
-                * bool(nvcc)
-            )
-            sys.exit(f"{error}{advice} See docs/troubleshooting.md.")
+            advice = f"If {nvcc} is at fault, set CUDA_HOME to another toolkit, or YOLO_KERNELS_CUDA=0. "
+            sys.exit(f"{error} {advice if nvcc else ''}See docs/troubleshooting.md.")
 
 
 if __name__ == "__main__":  # the tests import this file, for their own builds

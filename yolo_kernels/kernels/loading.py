@@ -48,7 +48,8 @@ def cpu(instruction_set: str | None = None) -> Backend:
 
 def cuda() -> Backend:
     absence = (
-        f"the extension was built without nvcc. Put nvcc on PATH, or set CUDA_HOME, then run {_REINSTALL}"
+        "the extension was built without nvcc. Put nvcc on PATH, set CUDA_HOME, or "
+        f'`pip install "cuda-toolkit[nvcc,cccl,cudart]==13.0.*"`, then run {_REINSTALL}'
     )
     return _native(("cuda",), "CUDA C++", absence)
 
