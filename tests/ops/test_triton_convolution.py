@@ -134,3 +134,10 @@ def test_backward(kernels, device, name, dtype):
     given = arguments(name, dtype, device)
     for strategy in kernels.backward_strategies(*given.backward()[:4], given.requests, True):
         check_backward(kernels, given, strategy)
+
+
+@pytest.mark.parametrize("name", ["3x3 stride 2", "1x1 stride 2"])
+def test_backward_where_the_stride_does_not_divide_the_sides(kernels, device, name):
+    given = arguments(name, torch.float16, device, (2, 7, 9))
+    for strategy in kernels.backward_strategies(*given.backward()[:4], given.requests, True):
+        check_backward(kernels, given, strategy)
