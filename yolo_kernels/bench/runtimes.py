@@ -20,7 +20,6 @@ def _onnx_runtime(exported: bytes) -> Runtime:
     onnxruntime = importlib.import_module("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # once a call has returned
     session = onnxruntime.InferenceSession(exported, options, providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
@@ -37,7 +36,7 @@ def _openvino(exported: bytes) -> Runtime:
     request = core.compile_model(
         core.read_model(io.BytesIO(exported)), "CPU", settings
     ).create_infer_request()
-    return lambda images: torch.from_numpy(request.infer([images.numpy()], share_outputs=True)[0])
+    return lambda images: torch.from_numpy(request.infer([images.numpy()], share_inputs=True, share_outputs=True)[0])
 
 
 def runtimes(model: nn.Module, images: Tensor) -> dict[str, Runtime]:
