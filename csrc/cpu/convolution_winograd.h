@@ -14,6 +14,21 @@ template <int Rows, int Columns>
 struct Coefficients {
   static constexpr int kRows = Rows, kColumns = Columns;
   double at[Rows][Columns] = {};
+
+  // Opposite points give neighbouring rows, or columns, that differ in signs alone.
+  constexpr bool mirrors_next_row(int i) const {
+    for (int k = 0; k < Columns; ++k) {
+      if (i < 0 || i + 1 >= Rows || !is_mirrored(at[i][k], at[i + 1][k])) return false;
+    }
+    return true;
+  }
+  constexpr bool mirrors_next_column(int k) const {
+    for (int i = 0; i < Rows; ++i) {
+      if (k < 0 || k + 1 >= Columns || !is_mirrored(at[i][k], at[i][k + 1])) return false;
+    }
+    return true;
+  }
+  static constexpr bool is_mirrored(double a, double b) { return float(a) == float(b) || float(a) == -float(b); }
 };
 
 // The finite points. These minimise the expected rounding error, to half that of the usual small integers.
@@ -132,17 +147,37 @@ void with_winograd(Algorithm algorithm, Body body) {
   if (algorithm == Algorithm::folded_tiles_of_4) body(Winograd<4, 1, 2>{});
 }
 
-// Calls write(i, row i of the matrix x values), with no work for the matrix's zeros.
+// Row `Row` of the matrix x values, with no work for zeros. With a `Sign`, only the terms that the next row has
+// too (1), or has negated (-1).
+template <const auto& kMatrix, int Row, int Sign, int Size>
+YK_INLINE Vector row_times(const Vector (&values)[Size]) {
+  Vector sum = -Vector{};  // the compiler drops an addition to minus zero
+  unrolled<Size>([&](auto step) YK_LAMBDA {
+    constexpr int k = Size - 1 - step;
+    constexpr float kFactor = kMatrix.at[Row][k];
+    if constexpr (kFactor != 0 && (Sign == 0 || Sign * kFactor * kMatrix.at[Row + Sign * Sign][k] > 0)) {
+      if constexpr (Sign == 0 && kMatrix.mirrors_next_column(k) && !kMatrix.mirrors_next_column(k - 1)) {
+        sum += kFactor * (kFactor * kMatrix.at[Row][k + 1] > 0 ? values[k] + values[k + 1] : values[k] - values[k + 1]);
+      } else if constexpr (Sign != 0 || !kMatrix.mirrors_next_column(k - 1) || kMatrix.mirrors_next_column(k - 2)) {
+        sum += kFactor * values[k];
+      }
+    }
+  });
+  return sum;
+}
+
+// Calls write(i, row i of the matrix x values).
 template <const auto& kMatrix, int Size, class Write>
 YK_INLINE void transform(const Vector (&values)[Size], Write write) {
-  unrolled<kMatrix.kRows>([&](auto i) YK_LAMBDA {
-    Vector sum = -Vector{};  // the compiler drops an addition to minus zero
-    unrolled<Size>([&](auto step) YK_LAMBDA {
-      constexpr int k = Size - 1 - step;
-      constexpr float kFactor = kMatrix.at[decltype(i)::value][k];
-      if constexpr (kFactor != 0) sum += kFactor * values[k];
-    });
-    write(i, sum);
+  unrolled<kMatrix.kRows>([&](auto row) YK_LAMBDA {
+    constexpr int i = row;
+    if constexpr (kMatrix.mirrors_next_row(i) && !kMatrix.mirrors_next_row(i - 1)) {
+      const Vector same = row_times<kMatrix, i, 1>(values), opposite = row_times<kMatrix, i, -1>(values);
+      write(row, same + opposite);
+      write(std::integral_constant<int, i + 1>{}, same - opposite);
+    } else if constexpr (!kMatrix.mirrors_next_row(i - 1) || kMatrix.mirrors_next_row(i - 2)) {
+      write(row, row_times<kMatrix, i, 0>(values));
+    }
   });
 }
 
