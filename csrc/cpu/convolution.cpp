@@ -6,7 +6,7 @@ namespace yk::YK_ISA {
 namespace {
 
 // Costs are in multiply-adds of a register, and are per register of values.
-constexpr double kFetchCost = 0.8 * kLanes;  // of weights from memory, which overlaps the arithmetic
+constexpr double kFetchCost = 1.2 * kLanes;  // of weights from memory, which partly overlaps the arithmetic
 constexpr double kPackCost = 1.0 * kLanes;
 constexpr double kTransformCost = 6;  // per point of a window, or per product
 
@@ -24,7 +24,7 @@ Algorithm choose_algorithm(const Tensor& weight, const Geometry& geometry, const
   const double inputs = weight.shape[1], columns = ceil_div(weight.shape[0], kLanes);
   auto product_cost = [&](double multiplications, double filters) {
     return inputs * columns *
-           (std::max(multiplications, filters * kFetchCost) + (is_packed_once ? 0 : filters * kPackCost));
+           (std::hypot(multiplications, filters * kFetchCost) + (is_packed_once ? 0 : filters * kPackCost));
   };
   const double taps = weight.shape[2] * weight.shape[3];
   Algorithm best = Algorithm::direct;

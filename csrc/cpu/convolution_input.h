@@ -140,6 +140,7 @@ struct Input {
   // An image as it usually arrives. Two squares of a plane are two short loads, interleaved.
   static void fold_planes(const Tensor& map, const Region region, const Window<float> to) {
     using Pairs = double __attribute__((vector_size(16)));
+    constexpr std::integer_sequence<int, 0, 1> kBoth;
     const Window<float> from = window_of(map, region.image);
     for (int64_t y = 0; y < region.height; y += 2) {
       for (int64_t c = 0; c < map.shape[1]; ++c) {
@@ -149,8 +150,8 @@ struct Input {
         int64_t x = 0;
         for (; x + 4 <= region.width; x += 4, square += 2 * to.pixel_step) {
           const Pairs a = load_lanes<Pairs>(upper + x, kLanes), b = load_lanes<Pairs>(lower + x, kLanes);
-          store_lanes(square, Pairs{a[0], b[0]}, kLanes);
-          store_lanes(square + to.pixel_step, Pairs{a[1], b[1]}, kLanes);
+          store_lanes(square, interleave<0>(a, b, kBoth), kLanes);
+          store_lanes(square + to.pixel_step, interleave<1>(a, b, kBoth), kLanes);
         }
         if (x < region.width) std::copy_n(lower + x, 2, std::copy_n(upper + x, 2, square));
       }

@@ -28,7 +28,9 @@ struct Coefficients {
     }
     return true;
   }
-  static constexpr bool is_mirrored(double a, double b) { return float(a) == float(b) || float(a) == -float(b); }
+  static constexpr bool is_mirrored(double a, double b) {
+    return float(a) == float(b) || float(a) == -float(b);
+  }
 };
 
 // The finite points. These minimise the expected rounding error, to half that of the usual small integers.
@@ -147,8 +149,8 @@ void with_winograd(Algorithm algorithm, Body body) {
   if (algorithm == Algorithm::folded_tiles_of_4) body(Winograd<4, 1, 2>{});
 }
 
-// Row `Row` of the matrix x values, with no work for zeros. With a `Sign`, only the terms that the next row has
-// too (1), or has negated (-1).
+// Row `Row` of the matrix x values, with no work for zeros. With a `Sign`, only the terms that the next row
+// has too (1), or has negated (-1).
 template <const auto& kMatrix, int Row, int Sign, int Size>
 YK_INLINE Vector row_times(const Vector (&values)[Size]) {
   Vector sum = -Vector{};  // the compiler drops an addition to minus zero
@@ -157,8 +159,10 @@ YK_INLINE Vector row_times(const Vector (&values)[Size]) {
     constexpr float kFactor = kMatrix.at[Row][k];
     if constexpr (kFactor != 0 && (Sign == 0 || Sign * kFactor * kMatrix.at[Row + Sign * Sign][k] > 0)) {
       if constexpr (Sign == 0 && kMatrix.mirrors_next_column(k) && !kMatrix.mirrors_next_column(k - 1)) {
-        sum += kFactor * (kFactor * kMatrix.at[Row][k + 1] > 0 ? values[k] + values[k + 1] : values[k] - values[k + 1]);
-      } else if constexpr (Sign != 0 || !kMatrix.mirrors_next_column(k - 1) || kMatrix.mirrors_next_column(k - 2)) {
+        sum += kFactor *
+               (kFactor * kMatrix.at[Row][k + 1] > 0 ? values[k] + values[k + 1] : values[k] - values[k + 1]);
+      } else if constexpr (Sign != 0 || !kMatrix.mirrors_next_column(k - 1) ||
+                           kMatrix.mirrors_next_column(k - 2)) {
         sum += kFactor * values[k];
       }
     }

@@ -251,12 +251,13 @@ YK_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
 }
 
 // a[First], b[First], a[First + 1], b[First + 1], ...
-template <int First, int... Lane>
-YK_INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+template <int First, class Register, int... Lane>
+YK_INLINE Register interleave(Register a, Register b, std::integer_sequence<int, Lane...>) {
+  constexpr int kCount = sizeof...(Lane);
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kCount)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(First + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, decltype(a < b){(First + Lane / 2 + Lane % 2 * kCount)...});
 #endif
 }
 

@@ -36,7 +36,9 @@ def _openvino(exported: bytes) -> Runtime:
     request = core.compile_model(
         core.read_model(io.BytesIO(exported)), "CPU", settings
     ).create_infer_request()
-    return lambda images: torch.from_numpy(request.infer([images.numpy()], share_inputs=True, share_outputs=True)[0])
+    return lambda images: torch.from_numpy(
+        request.infer([images.numpy()], share_inputs=True, share_outputs=True)[0]
+    )
 
 
 def runtimes(model: nn.Module, images: Tensor) -> dict[str, Runtime]:

@@ -2,6 +2,7 @@
 // some rows of one anchor: it writes their logits where the decoded values go, and decodes them in the cache.
 #include <memory>
 
+#include "cpu/activation.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "kernels.h"
@@ -9,7 +10,7 @@
 namespace yk::YK_ISA {
 namespace {
 
-constexpr int kTaskRows = 384;
+constexpr int kTaskRows = 800;
 
 // Pixels as a map of one row.
 Tensor pixels_at(float* data, int64_t count, int64_t channels, int64_t step) {
@@ -23,7 +24,7 @@ void apply(const Linear& linear, const Tensor& features, const Tensor& out) {
 
 void take_sigmoids(float* values, int64_t count) {
   for_each_vector(0, count, [&](int64_t i, int lanes) YK_LAMBDA {
-    store(values + i, sigmoid(load(values + i, lanes)), lanes);
+    store(values + i, 1.0f / sigmoid_denominator(load(values + i, lanes)), lanes);
   });
 }
 
