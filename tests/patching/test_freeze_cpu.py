@@ -58,10 +58,10 @@ def test_how_threads_share_the_images_changes_nothing(monkeypatch, images_per_pa
 def test_weights_are_packed_once_and_layers_are_not_called_from_python():
     frozen = yk.freeze(lively())
     with cpu_calls() as calls:
-        frozen(torch.rand(1, 3, 64, 64))
+        frozen(torch.rand(1, 3, 68, 64))
         assert "pack_weight" in calls
         calls.clear()
-        frozen(torch.rand(1, 3, 64, 64))
+        frozen(torch.rand(1, 3, 68, 64))
         assert calls == ["predict"]
         frozen(torch.rand(1, 3, 64, 68))
         assert "pack_weight" not in calls

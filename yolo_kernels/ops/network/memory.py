@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,6 +10,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+_SLAB_FLOATS = 8 << 20
+ALIGNMENT = 16  # floats: a cache line
+
+
+def _on_huge_pages(size: int) -> Tensor:
+    """A float32 vector. Only the pages that are written take up memory."""
+    pages = mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(pages, dtype=torch.float32)
+
+
+class Slabs:
+    """Vectors that last, side by side: most are too small for a huge page of their own."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, device="cpu")
+
+    def take(self, size: int) -> Tensor:
+        if len(self._rest) < size:
+            self._rest = _on_huge_pages(max(size, _SLAB_FLOATS))
+        taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
+        return taken
 
 
 class Memory:

@@ -1,5 +1,6 @@
 """The convolver of the CPU, on our own float32 kernels."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from ...kernels.arguments import Normalization
 from ...kernels.convolver import Geometry, Operand, Result
 from . import maps
 from .library import Library
+from .memory import Slabs
 
 DIRECT = 0  # the one algorithm that takes any kernel size and stride
 UNCHANGED = Normalization(None, None, None, None, 0.0, 0, 0.0)
@@ -26,8 +28,11 @@ def takes(weight: Tensor, geometry: Geometry) -> bool:
     return weight.dtype == torch.float32 and geometry.groups == 1 and geometry.dilation == (1, 1)
 
 
-def pack(kernels: Any, weight: Tensor, shares: Sequence[int], algorithm: int) -> Packed:
-    values = weight.new_empty(kernels.packed_weight_size(weight, shares, algorithm))
+def pack(
+    kernels: Any, weight: Tensor, shares: Sequence[int], algorithm: int, slabs: Slabs | None = None
+) -> Packed:
+    size = kernels.packed_weight_size(weight, shares, algorithm)
+    values = slabs.take(size) if slabs else weight.new_empty(size)
     kernels.pack_weight(weight, shares, algorithm, values)
     return Packed(values, algorithm)
 
@@ -66,12 +71,13 @@ class Prepacked(Native):
     def __init__(self, kernels: Any) -> None:
         super().__init__(kernels)
         self._packed: dict[tuple[int, int], Packed] = {}
+        self._slabs, self._lock = Slabs(), threading.Lock()
 
     def packed(
         self, weight: Tensor, geometry: Geometry, shares: Sequence[int], size: Sequence[int]
     ) -> Packed:
         key = id(weight), self.kernels.choose_algorithm(weight, geometry[:3], size, True)
-        # Of two threads that pack at once, both must get the one that is kept.
-        return self._packed.get(key) or self._packed.setdefault(
-            key, pack(self.kernels, weight, shares, key[1])
-        )
+        with self._lock:
+            if key not in self._packed:
+                self._packed[key] = pack(self.kernels, weight, shares, key[1], self._slabs)
+            return self._packed[key]

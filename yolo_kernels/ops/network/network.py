@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .inference import Weights, place
 from .job import Job
-from .memory import Memory
+from .memory import ALIGNMENT, Memory
 from .native import Prepacked, takes
 from .plan import Convolve, Input, Output, Plan, Pool
 
@@ -18,7 +18,6 @@ _PIXELS_PER_PASS = (
     640 * 640
 )  # smaller images go through together, so that they share each read of the weights
 _IMAGE_CHANNELS = 4  # a convolution reads up to so many planes as fast as they could be transposed
-_ALIGNMENT = 16  # floats
 _NONE = -1
 
 
@@ -50,7 +49,7 @@ def _offsets(plan: Plan, sizes: dict[int, int]) -> tuple[dict[int, int], int]:
         for map in filter(sizes.__contains__, step.outputs):
             if not free[size := sizes[map]]:
                 free[size].append(end)
-                end += size + -size % _ALIGNMENT
+                end += size + -size % ALIGNMENT
             offsets[map] = free[size].pop()
         for map in filter(sizes.__contains__, sorted(finished)):
             free[sizes[map]].append(offsets[map])
