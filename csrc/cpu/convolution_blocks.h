@@ -45,7 +45,6 @@ struct Tiling {
 };
 
 // The cache lines of some regions of maps, or the first of them if they are many.
-template <int64_t Capacity>
 class CacheLines {
  public:
   CacheLines() {
@@ -69,8 +68,8 @@ class CacheLines {
     int64_t count = count_;
     for (int64_t y = top; y < bottom; ++y) {
       const float* const row = window_of(map, region.image).at(y, left) + first_channel * map.stride[1];
-      for (int64_t run = 0; run < runs && count < Capacity; ++run) {
-        const int64_t end = std::min(Capacity, count + ceil_div(floats * sizeof(float), kLine));
+      for (int64_t run = 0; run < runs && count < kCapacity; ++run) {
+        const int64_t end = std::min(kCapacity, count + ceil_div(floats * sizeof(float), kLine));
         Addresses addresses = reinterpret_cast<uintptr_t>(row + run * step) + offsets;
         for (int64_t i = count; i < end; i += kAddresses, addresses += kAddresses * kLine)
           memcpy(lines_ + i, &addresses, sizeof addresses);
@@ -81,15 +80,15 @@ class CacheLines {
   }
 
  private:
-  static constexpr int64_t kLine = 64, kAddresses = sizeof(Vector) / sizeof(uintptr_t);
+  static constexpr int64_t kCapacity = 16384, kLine = 64, kAddresses = sizeof(Vector) / sizeof(uintptr_t);
   using Addresses = uintptr_t __attribute__((vector_size(sizeof(Vector))));
 
   int64_t count_ = 0;
-  uintptr_t lines_[Capacity + kAddresses];
+  uintptr_t lines_[kCapacity + kAddresses];
 };
 
 // The cache lines that the block after a task's will read and write.
-struct NextLines : CacheLines<4096> {
+struct NextLines : CacheLines {
   NextLines(const Input& input, const Output& output, const Tiling& tiling, const Task& task) {
     const int64_t first = output.panels.begin(task.first_panel), last = output.panels.begin(task.last_panel);
     tiling.for_each_strip(

@@ -9,12 +9,10 @@ namespace yk::YK_ISA {
 namespace {
 
 class Backward {
-  using Lines = CacheLines<16384>;
-
   // One slice of one part, and its thread's scratch.
   struct Job {
     int64_t part, first_panel, last_panel;
-    float *products, *points, *grad_points, *strip, *sums, *lines, *panels;
+    float *products, *points, *grad_points, *strip, *sums, *panels;
   };
 
  public:
@@ -38,11 +36,11 @@ class Backward {
     const int64_t points = sides_.window * sides_.window * division_.point_step;
     const int64_t grad_points = division_.is_chunked ? points : 0;  // otherwise they take the points' place
     const int64_t strip = sides_.window * sides_.strip_width(division_.strip_tiles) * division_.widest;
-    const int64_t sums = 2 * division_.widest, lines = whole_vectors(sizeof(Lines) / sizeof(float));
+    const int64_t sums = 2 * division_.widest;
     const int64_t kept_panels = division_.is_chunked ? 1 : ceil_div(slices.total, slices.parts);
     const int64_t panels = kept_panels * division_.panel_floats();
     const Scratch& scratch = Scratch::of(std::min<int64_t>(division_.threads, tasks),
-                                         products + points + grad_points + strip + sums + lines + panels);
+                                         products + points + grad_points + strip + sums + panels);
     parallel_shares(tasks, division_.threads, [&](int thread, int64_t begin, int64_t end) {
       Job job;
       job.products = scratch[thread];
@@ -50,8 +48,7 @@ class Backward {
       job.grad_points = job.points + grad_points;
       job.strip = job.grad_points + points;
       job.sums = job.strip + strip;
-      job.lines = std::fill_n(job.sums, sums, 0.0f);
-      job.panels = job.lines + lines;
+      job.panels = std::fill_n(job.sums, sums, 0.0f);
       for (int64_t task = begin; task < end; ++task) {
         job.part = task / slices.parts;
         job.first_panel = slices.begin(task % slices.parts);
@@ -105,7 +102,7 @@ class Backward {
     const int64_t next = index + 1 < job.last_panel ? index + 1 : job.first_panel;
     if (grad_weight_ && block.is_counted)
       transforms_.read_points(division_, block, panel, job.strip, job.points);
-    Lines& lines = *new (job.lines) Lines;
+    CacheLines lines;
     list_lines(job, block, index, next, lines);
     int64_t steps = 0;
     for (int64_t output = 0; output < division_.outputs; output += division_.chunk_outputs) {
@@ -128,7 +125,8 @@ class Backward {
   }
 
   // What is touched between this panel's products and the next one's, and a share of the next block's tiles.
-  void list_lines(const Job& job, const TileBlock& block, int64_t index, int64_t next, Lines& lines) const {
+  void list_lines(const Job& job, const TileBlock& block, int64_t index, int64_t next,
+                  CacheLines& lines) const {
     const Tiling& tiling = division_.tiling;
     auto for_each_region = [&](int64_t first, int64_t tiles, auto body) {
       tiling.for_each_strip(first, tiles, tiles, [&](const Region& pixels, int64_t) { body(pixels); });
