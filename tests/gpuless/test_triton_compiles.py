@@ -10,14 +10,15 @@ import pytest
 
 from tests.support.emulation import ROOT
 
+SHARED_MEMORY = pytest.importorskip("tests.support.compilation").SHARED_MEMORY
 OLDEST_TRITON = Path(sys.prefix, "triton-3.6")  # the Makefile installs it
-SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+PRODUCTS = ("convolve_kernel", "input_gradient_kernel", "weight_gradient_kernel")
+WRITERS = (*PRODUCTS, "join_kernel", "apply_kernel", "gradient_kernel", "forward_kernel", "backward_kernel")
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize("release", ["installed", "3.6"])
 def test_launches_compile(release, capability):
-    pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     if release != "installed":
         if not OLDEST_TRITON.is_dir():
@@ -32,9 +33,15 @@ def test_launches_compile(release, capability):
         for kernel in kernels:
             assert kernel["stack"] == kernel["atomics"] == 0, (scenario, kernel)
             assert kernel["shared"] <= SHARED_MEMORY[capability], (scenario, kernel)
-            assert kernel["wide_loads"] > 0, (scenario, kernel)
-            if kernel["name"] in ("apply_kernel", "gradient_kernel", "forward_kernel", "backward_kernel"):
+            # The stem's pixels are 6 bytes apart, so it reads them in pairs of channels.
+            assert kernel["wide_loads"] > 0 or scenario == "stem", (scenario, kernel)
+            if kernel["name"] in WRITERS:
                 assert kernel["wide_stores"] > 0, (scenario, kernel)
+            if kernel["name"] in PRODUCTS:
+                assert kernel["products"] > kernel["narrow_accesses"] == 0, (scenario, kernel)
+                assert capability != 90 or kernel["hgmma"] > kernel["awaited_hgmma"], (scenario, kernel)
 
-    names = [kernel["name"] for kernel in report["scenarios"]["changing shapes"]]
-    assert len(names) == len(set(names)), "a new batch or image size caused a compilation"
+    for scenario in ("changing shapes", "changing convolutions"):
+        names = [kernel["name"] for kernel in report["scenarios"][scenario]]
+        assert len(names) == len(set(names)), "a new batch or image size caused a compilation"
+    assert set(PRODUCTS) & set(names) == (set(PRODUCTS) if capability >= 80 else set())

@@ -15,9 +15,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from tests.support.layers import Arguments, Layer, Part
 from yolo_kernels import ops
-from yolo_kernels.kernels import loading
+from yolo_kernels.kernels import devices, loading
 from yolo_kernels.ops import dispatch
+from yolo_kernels.ops.network.tuning import Tuned
+
+SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
 
 class AbsentDriver:
@@ -55,6 +59,30 @@ def pooled(op, x):
     out.backward(torch.empty_like(out))
 
 
+def trained(layer, size=(16, 160, 160), dtype=torch.float16):
+    given, convolver = Arguments(layer, size, dtype, "meta"), Tuned(loading.triton().kernels)
+    _, joined = convolver.convolve_and_measure(*given.training())
+    convolver.convolve_backward(*given.backward(joined))
+
+
+def inferred(layer, dtype=torch.float16):
+    Tuned(loading.triton().kernels).convolve(*Arguments(layer, (32, 40, 40), dtype, "meta").inference())
+
+
+def in_full_float32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        trained(NARROW, dtype=torch.float32)
+
+
+NARROW = Layer([Part(24, None, adds=True), Part(24, gap=24)], [Part(24), Part(24)])
+STRIDED = Layer([Part(32)], [Part(64)], 3, 2)
+
+
+def changing_convolutions():
+    for batch, side in [(1, 1), (7, 33), (16, 64), (700, 1000)]:
+        trained(STRIDED, (batch, side, side + 1))
+
+
 def changing_shapes():
     for batch, side in [(1, 10), (7, 11), (16, 20), (33, 29), (64, 30)]:
         block(feature_map((batch, 64, 4 * side, 4 * side + 4)))
@@ -74,6 +102,18 @@ SCENARIOS = {
         ops.spp_pool, feature_map((16, 128, 20, 20), torch.bfloat16, torch.contiguous_format)
     ),
     "changing shapes": changing_shapes,
+    "narrow 1x1": lambda: trained(NARROW, dtype=torch.bfloat16),
+    "changing convolutions": changing_convolutions,
+}
+# Each takes seconds to compile, so these are for the H100 alone.
+HOPPER_SCENARIOS = {
+    "stem": lambda: trained(Layer([Part(3, None, needs_gradient=False)], [Part(32)], 6, 2), (16, 640, 640)),
+    "widest single backward": lambda: trained(Layer([Part(128, adds=True)], [Part(128)])),
+    "wide 3x3": lambda: trained(Layer([Part(256)], [Part(256)], 3)),
+    "upsampled": lambda: trained(Layer([Part(128, scale=2), Part(128)], [Part(64), Part(64)])),
+    "residual": lambda: inferred(Layer([Part(128, None)], [Part(128, adds=True)], 3)),
+    "tf32": lambda: inferred(Layer([Part(80, None)], [Part(160)], 3, 2), torch.float32),
+    "float32": in_full_float32,
 }
 
 
@@ -81,9 +121,9 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+        tool, is_hopper = triton.knobs.nvidia.cuobjdump.path, "wgmma" in kernel.asm["ptx"]
+        command = [tool, "-res-usage", *["-sass"] * is_hopper, cubin.name]
+        usage = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     ptx = kernel.asm["ptx"]
     wide = r"\S*\.(?:v4\.b32|v2\.b64)"
     return {
@@ -94,12 +134,18 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "wide_loads": len(re.findall(rf"ld\.global{wide}|cp\.async\S+ .*, 0x10,", ptx)),
         "wide_stores": len(re.findall(rf"st\.global{wide}", ptx)),
+        "narrow_accesses": len(re.findall(r"(?:ld|st)\.global\S*\.b16", ptx)),
+        "products": ptx.count("mma."),
+        "hgmma": usage.count("HGMMA"),
+        "awaited_hgmma": len(re.findall("HGMMA.*gsb0", usage)),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
     }
 
 
 def main(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
+    devices.capability = lambda device: capability
+    devices.shared_memory = lambda device: SHARED_MEMORY[capability]
     launched, run = {}, JITFunction.run
 
     def compile_only(function, *args, warmup, **kwargs):
@@ -109,7 +155,7 @@ def main(capability):
     JITFunction.run = compile_only
     report = {}
     with dispatch.use(loading.triton()):
-        for name, scenario in SCENARIOS.items():
+        for name, scenario in (SCENARIOS | (HOPPER_SCENARIOS if capability == 90 else {})).items():
             launched.clear()
             scenario()
             report[name] = [describe(kernel) for kernel in launched.values()]

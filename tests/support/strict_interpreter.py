@@ -55,6 +55,7 @@ class Memory:
 
 
 memory = Memory([])
+_patched_modules = set()
 
 
 def _around(owner, name):
@@ -68,6 +69,7 @@ def _around(owner, name):
 @_around(GridExecutor, "_init_args_hst")
 def _start_launch(stock, executor, args, kwargs):
     global memory
+    _patched_modules.clear()
     args, kwargs = stock(executor, args, kwargs)
     memory = Memory([value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)])
     return args, kwargs
@@ -76,6 +78,14 @@ def _start_launch(stock, executor, args, kwargs):
 @_around(GridExecutor, "_restore_args_dev")
 def _end_launch(*_):
     """Nothing was copied to the host, and copying back would touch every byte of each storage."""
+
+
+@_around(interpreter, "_patch_lang")
+def _patch_once(stock, function):
+    """Patching the language again for each call of a helper took a third of the time."""
+    if function.__module__ not in _patched_modules:
+        _patched_modules.add(function.__module__)
+        return stock(function)
 
 
 @_around(interpreter, "_patch_lang_tensor")

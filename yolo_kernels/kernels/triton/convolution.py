@@ -18,7 +18,8 @@ from ..arguments import Normalization
 from ..convolver import Geometry, Incoming, Operand, Outgoing, Result, Statistics
 from . import convolution_plans as plans
 from .batch_norm_act import Merge, batch_norm_backward
-from .convolution_plans import Call, Delivery
+from .convolution_call import POINTWISE, Call
+from .convolution_plans import Delivery
 from .launch import Pointers
 from .tiling import Strategy
 
@@ -31,12 +32,12 @@ def supports(operands: Sequence[Operand], weight: Tensor, geometry: Geometry) ->
     images, _, height, width = operands[0].x.shape
     height, width = height * operands[0].scale, width * operands[0].scale
     padded = images * (height + 2 * geometry.padding[0]) * (width + 2 * geometry.padding[1])
+    sizes = weight.numel(), *geometry.output_size(height, width), *(x.numel() for x, _, _ in operands)
     return (
         devices.capability(weight.device) >= 80
         and geometry[3:] == ((1, 1), 1)
-        and (geometry[:3] == plans.POINTWISE[:3] or all(operand.scale == 1 for operand in operands))
-        and min(weight.numel(), *geometry.output_size(height, width), *(x.numel() for x, _, _ in operands))
-        > 0
+        and (geometry[:3] == POINTWISE[:3] or all(operand.scale == 1 for operand in operands))
+        and min(sizes) > 0
         and max(padded, weight.numel()) < _MOST_NUMBERED
     )
 
@@ -49,11 +50,11 @@ def fingerprint() -> str:
 
 
 def _precision(weight: Tensor) -> str:
-    """Float32 is multiplied as torch's own convolutions would on that device."""
-    if weight.dtype != torch.float32 or weight.is_cpu:
+    """TF32 where torch's convolutions would use it. Otherwise three of its products make a float32 one."""
+    if weight.dtype != torch.float32:
         return "ieee"
     cudnn: Any = torch.backends.cudnn
-    return "tf32" if cudnn.conv.fp32_precision == "tf32" else "ieee"
+    return "tf32" if cudnn.conv.fp32_precision == "tf32" and not weight.is_cpu else "tf32x3"
 
 
 def _call(operands: Sequence[Operand], weight: Tensor, geometry: Geometry) -> Call:
@@ -187,6 +188,16 @@ class _Gradients:
             merge.launch(own, norm.variance, *sums)
 
 
+def _new_dy(shares: Sequence[Incoming], channels: int, fill: bool) -> Tensor:
+    images, _, height, width = shares[0].x.shape
+    dy = _new_map(shares[0].x, (images, channels, height, width))
+    if fill:
+        slices = dy.split_with_sizes([share.x.shape[1] for share in shares], 1) if len(shares) > 1 else [dy]
+        for own, (x, grad_out, norm, grad_weight, grad_bias, count) in zip(slices, shares, strict=True):
+            batch_norm_backward(x, grad_out, own, True, norm, False, grad_weight, grad_bias, count)
+    return dy
+
+
 def _weight_gradient(
     call: Call,
     operands: Sequence[Operand],
@@ -242,16 +253,8 @@ def convolve_backward(
     if strategy.dy == "kept":
         return gradients.maps, _weight_gradient(call, operands, weight, None, shares, gradients)
 
-    dy = grad_weight = None
-    is_separate = strategy.dy == "separate"
-    if is_separate or needs_input:
-        dy = _new_map(weight, (shares[0].x.shape[0], call.outputs, *shares[0].x.shape[2:]))
-        if is_separate:
-            slices = (
-                dy.split_with_sizes([share.x.shape[1] for share in shares], 1) if len(shares) > 1 else [dy]
-            )
-            for own, (x, grad_out, norm, grad_scale, grad_shift, count) in zip(slices, shares, strict=True):
-                batch_norm_backward(x, grad_out, own, True, norm, False, grad_scale, grad_shift, count)
+    is_separate, grad_weight = strategy.dy == "separate", None
+    dy = _new_dy(shares, call.outputs, is_separate) if is_separate or needs_input else None
     if needs_weight:
         if joined is None and strategy.joins:
             joined = _join(call, operands)

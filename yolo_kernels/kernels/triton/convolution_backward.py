@@ -8,7 +8,6 @@ import triton.language as tl
 
 from . import implicit_gemm as gemm
 from . import parts
-from .convolution_forward import kernel
 
 
 @triton.jit
@@ -26,6 +25,19 @@ def _class_taps(remainder, SIZE: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl
     """
     shift, first = (remainder + PADDING) // STRIDE, (remainder + PADDING) % STRIDE
     return (SIZE - first + STRIDE - 1) // STRIDE, first, shift
+
+
+@triton.jit
+def _in_map(
+    member, members, row_class, column_class, height, width, DOWN: tl.constexpr, ACROSS: tl.constexpr
+):
+    """The pixels of a class's members, and which exist. A class may overhang the last row and column."""
+    exists = member < members
+    if DOWN * ACROSS > 1:
+        image, row, column = gemm.locate(member, tl.cdiv(height, DOWN), tl.cdiv(width, ACROSS))
+        row, column = row * DOWN + row_class, column * ACROSS + column_class
+        member, exists = (image * height + row) * width + column, exists & (row < height) & (column < width)
+    return member, exists
 
 
 @triton.jit
@@ -48,7 +60,7 @@ def _norm_sums(x, gradient, coefficients, channel, NORMS: tl.constexpr):
 
 
 # fmt: off
-@kernel
+@gemm.kernel
 def input_gradient_kernel(
     weight, dy, gradients, addends, operands, norms, partials,
     pixels, height, width, out_height, out_width,
@@ -71,7 +83,7 @@ def input_gradient_kernel(
 
     items = tl.cdiv(pixels, BLOCK_P) * (DOWN * ACROSS)
     for item in tl.range(tl.program_id(1), items, tl.num_programs(1), disable_licm=True):
-        member = item // (DOWN * ACROSS) * BLOCK_P + tl.arange(0, BLOCK_P)
+        first = item // (DOWN * ACROSS) * BLOCK_P
         row_class, column_class = item // ACROSS % DOWN, item % ACROSS
         taps_down, first_down, shift_down = _class_taps(row_class, WINDOW.height, DOWN, WINDOW.padding_down)
         taps_across, first_across, shift_across = _class_taps(
@@ -79,21 +91,18 @@ def input_gradient_kernel(
         )
         if SCALE > 1:
             taps_down, taps_across, shift_down, shift_across = SCALE, SCALE, SCALE - 1, SCALE - 1
-        if WINDOW.is_pointwise:
-            pixel, exists = member, member < pixels
-        else:
-            image, row, column = gemm.locate(member, tl.cdiv(height, DOWN), tl.cdiv(width, ACROSS))
-            own_row, own_column = row * DOWN + row_class, column * ACROSS + column_class
-            pixel = (image * height + own_row) * width + own_column
-            exists = (member < pixels) & (own_row < height) & (own_column < width)
-            bottom, right = tl.where(exists, row * SCALE + shift_down, -1), column * SCALE + shift_across
+        member = first + tl.arange(0, BLOCK_P)
+        image, row, column = gemm.locate(member, tl.cdiv(height, DOWN), tl.cdiv(width, ACROSS))
+        _, is_real = _in_map(member, pixels, row_class, column_class, height, width, DOWN, ACROSS)
+        bottom, right = tl.where(is_real, row * SCALE + shift_down, -1), column * SCALE + shift_across
 
         product = gemm.new_product(BLOCK_P, BLOCK_C, TRANSPOSED)
         for step in tl.range(taps_down * taps_across * BLOCKS, num_stages=STAGES):
             output = step % BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)
-            down, across = step // BLOCKS // taps_across, step // BLOCKS % taps_across
+            per_row = tl.maximum(taps_across, 1)  # a pipeline runs ahead, even into a loop of no steps
+            down, across = step // BLOCKS // per_row, step // BLOCKS % per_row
             if WINDOW.is_pointwise:
-                source, valid = pixel, exists
+                source, valid = member, member < pixels
             else:
                 source = (image * out_height + bottom - down) * out_width + right - across
                 valid = gemm.is_inside(bottom - down, right - across, out_height, out_width)
@@ -103,17 +112,22 @@ def input_gradient_kernel(
             weights = _weights(weight, output, tap if SCALE == 1 else 0, channel, WINDOW)
             product = gemm.accumulate(product, tile, weights, TRANSPOSED, PRECISION)
 
-        gradient, pixel, exists = gemm.upright(product, TRANSPOSED), pixel[:, None], exists[:, None]
-        gradient = _deliver(gradient, gradients, addends, pixel, exists, channel, GRADIENTS, ADDENDS)
-        if SUMMED is not None:
-            x = parts.load(operands, pixel, exists, channel, SUMMED)
-            sums += _norm_sums(x, gradient, parts.affine(norms, channel, NORMS), channel, NORMS)
+        coefficients = gemm.coefficients_of(norms, channel, NORMS)
+        pieces = gemm.pieces(gemm.upright(product, TRANSPOSED))
+        for piece in tl.static_range(len(pieces)):
+            gradient = pieces[piece]
+            own = tl.arange(0, gradient.shape[0])[:, None] + first + piece * gradient.shape[0]
+            pixel, exists = _in_map(own, pixels, row_class, column_class, height, width, DOWN, ACROSS)
+            gradient = _deliver(gradient, gradients, addends, pixel, exists, channel, GRADIENTS, ADDENDS)
+            if SUMMED is not None:
+                x = parts.load(operands, pixel, exists, channel, SUMMED)
+                sums += _norm_sums(x, gradient, coefficients, channel, NORMS)
 
     if SUMMED is not None:
         parts.store_partials(partials, tl.split(sums), channel, SUMMED)
 
 
-@kernel
+@gemm.kernel
 def weight_gradient_kernel(
     grad_weight, dy, operands, norms, convolved, incoming, out_norms, out_sums,
     weight, gradients, addends, partials,

@@ -1,7 +1,8 @@
 """The forward kernels of a convolution.
 
-A program owns one block of output channels (grid axis 0) and every n-th tile of pixels (axis 1), so the
-programs that read the same pixels run together, and share them in the L2 cache.
+A program owns one block of output channels (grid axis 0), so the programs that read the same pixels run
+together, and share them in the L2 cache. A persistent one takes every n-th tile of pixels (axis 1). Any other
+takes one tile (axes 1 and 2).
 """
 
 import triton
@@ -9,8 +10,6 @@ import triton.language as tl
 
 from . import implicit_gemm as gemm
 from . import parts
-
-kernel = triton.jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width"])
 
 
 @triton.jit
@@ -32,28 +31,32 @@ def _weights(weight, column, output, WINDOW: tl.constexpr):
 
 
 # fmt: off
-@kernel
+@gemm.kernel
 def convolve_kernel(
     weight, operands, norms, outs, out_norms, residuals, partials,
     pixels, height, width, out_height, out_width,
     WINDOW: tl.constexpr, OPERANDS: tl.constexpr, NORMS: tl.constexpr,
     OUTS: tl.constexpr, OUT_NORMS: tl.constexpr, RESIDUALS: tl.constexpr, MEASURED: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PERSISTENT: tl.constexpr,
 ):
-    """Where one step covers all columns, the weights stay on the chip and loads run ahead across tiles."""
+    """Finishes its outputs with `out_norms` and `residuals`, or measures them into `partials`.
+
+    It measures the outputs as they were rounded, about the mean of its first tile, so nothing cancels. Where
+    one step covers all columns, the weights stay on the chip and loads run ahead across tiles.
+    """
     STEPS: tl.constexpr = (WINDOW.columns + BLOCK_K - 1) // BLOCK_K
-    AHEAD: tl.constexpr = STAGES if STEPS == 1 else 1
     output = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
     column, channel = _columns(0, WINDOW, BLOCK_K)
     only_weights = _weights(weight, column, output, WINDOW)
     only_coefficients = gemm.coefficients_of(norms, channel, NORMS)
-    kept_coefficients = gemm.coefficients_of(out_norms, output, OUT_NORMS)
+    out_coefficients = gemm.coefficients_of(out_norms, output, OUT_NORMS)
     count, pivot, sums = 0, tl.zeros([BLOCK_C], tl.float32), tl.zeros([BLOCK_C, 2], tl.float32)
 
-    start, stride = tl.program_id(1) * BLOCK_P, tl.num_programs(1) * BLOCK_P
-    # With several steps, registers are scarce, and what does not change between tiles is worked out again.
-    for first in tl.range(start, pixels, stride, num_stages=AHEAD, disable_licm=STEPS > 1):
+    start = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * BLOCK_P
+    stop, stride = (pixels, tl.num_programs(1) * BLOCK_P) if PERSISTENT else (start + 1, 1)
+    # What does not change between tiles is worked out again, since holding it would spill.
+    for first in tl.range(start, stop, stride, num_stages=STAGES if STEPS == 1 else 1, disable_licm=True):
         pixel = first + tl.arange(0, BLOCK_P)
         corner = gemm.corners(first, pixels, height, out_height, out_width, WINDOW, BLOCK_P)
         product = gemm.new_product(BLOCK_P, BLOCK_C, TRANSPOSED)
@@ -69,7 +72,6 @@ def convolve_kernel(
 
         y, exists = gemm.upright(product, TRANSPOSED), (pixel < pixels)[:, None]
         if OUT_NORMS is not None:
-            out_coefficients = kept_coefficients if STEPS == 1 else parts.affine(out_norms, output, OUT_NORMS)
             y = parts.activated(y, True, out_coefficients, output, OUT_NORMS)
         else:
             y += 0.0  # rounded straight from the accumulator, ptxas waits for each product before the next
@@ -91,7 +93,7 @@ def convolve_kernel(
         parts.store_partials(partials, fields, output, MEASURED)
 
 
-@kernel
+@gemm.kernel
 def join_kernel(
     joined, operands, norms,
     pixels, height, width,

@@ -1,118 +1,25 @@
 """Plans the launches of a convolution, once per shape."""
 
 import functools
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
-from ...reference.batch_norm_act import ACTIVATIONS
 from .. import devices
-from ..convolver import Geometry
 from . import batch_norm_act, tiling
 from .batch_norm_act import Merge
 from .convolution_backward import input_gradient_kernel, weight_gradient_kernel
+from .convolution_call import POINTWISE, Call, Layout, Settings, dense, norms_of, parts_of, ranges
 from .convolution_forward import convolve_kernel, join_kernel
-from .feature_map import ceil_div, pixel_step
-from .implicit_gemm import Window
+from .feature_map import ceil_div
 from .launch import PLANS, Launch
-from .parts import Norm, Part, Parts, Span
-from .tiling import Chip, Strategy, Tile
+from .tiling import Strategy, Tile
 
-Layout = tuple[tuple[int, ...], bool]  # a map's strides, and whether 16 divides its address
-Settings = tuple[float, int, float]
-
-POINTWISE = Geometry((1, 1), (1, 1), (0, 0))
-
-_RUN = 16
+_RUN = 16  # divides the stem's output width, since 32 divides an image's
+_GRID_HEIGHT = 65535  # CUDA's limit
 _JOIN_ELEMENTS = 2048
 _JOIN_PROGRAMS = 32
 _FEWEST_TILES = 4  # per program of a weight gradient, which repay writing and merging its partial result
-
-
-class Call(NamedTuple):
-    """What all plans of a call depend on. Each operand is its shape, layout, norm's settings and scale."""
-
-    device: torch.device
-    dtype: torch.dtype
-    precision: str
-    geometry: Geometry
-    outputs: int
-    operands: tuple[tuple[tuple[int, ...], Layout, Settings | None, int], ...]
-
-    def input_size(self) -> tuple[int, int, int]:
-        (images, _, height, width), _, _, scale = self.operands[0]
-        return images, scale * height, scale * width
-
-    def output_shape(self) -> tuple[int, int, int, int]:
-        images, height, width = self.input_size()
-        return images, self.outputs, *self.geometry.output_size(height, width)
-
-    def chip(self) -> Chip:
-        has_warp_groups = devices.capability(self.device) // 10 == 9
-        return Chip(self.dtype.itemsize, self.precision, devices.shared_memory(self.device), has_warp_groups)
-
-    def window(self) -> Window:
-        inputs, (kernel, stride, padding, _, _) = sum(shape[1] for shape, *_ in self.operands), self.geometry
-        is_pointwise = self.geometry[:3] == POINTWISE[:3] and all(scale == 1 for *_, scale in self.operands)
-        columns = kernel[0] * kernel[1] * inputs
-        return Window(inputs, self.outputs, *kernel, *stride, *padding, columns, is_pointwise)
-
-    def is_activated(self) -> bool:
-        return any(settings for _, _, settings, _ in self.operands)
-
-    def spans(self, layouts: Sequence[Layout | None]) -> Parts[Span] | None:
-        """Of maps that are shaped like the operands."""
-        shapes, _, _, scales = zip(*self.operands, strict=True)
-        return _spans(shapes, layouts, scales)
-
-    def norms(self) -> Parts[Norm] | None:
-        shapes, _, settings, _ = zip(*self.operands, strict=True)
-        return _norms([shape[1] for shape in shapes], settings)
-
-    def share_spans(self, widths: Sequence[int], layouts: Sequence[Layout | None]) -> Parts[Span] | None:
-        images, _, height, width = self.output_shape()
-        return _spans([(images, channels, height, width) for channels in widths], layouts, [1] * len(widths))
-
-
-def _parts(members: Iterable[Part]) -> Parts[Part] | None:
-    return Parts(tuple(members)) or None
-
-
-def _ranges(widths: Sequence[int]) -> list[tuple[int, int]]:
-    return list(itertools.pairwise(itertools.accumulate(widths, initial=0)))
-
-
-def _spans(
-    shapes: Sequence[tuple[int, ...]], layouts: Sequence[Layout | None], scales: Sequence[int]
-) -> Parts[Span] | None:
-    """Of the parts that have layouts."""
-    rows = zip(_ranges([shape[1] for shape in shapes]), shapes, layouts, scales, strict=True)
-    return _parts(
-        _span(*own, pixel_step(shape, layout[0]), scale, layout[1])
-        for own, shape, layout, scale in rows
-        if layout
-    )
-
-
-def _span(start: int, stop: int, step: int, scale: int, is_aligned: bool) -> Span:
-    return Span(start, stop, step, scale, is_aligned and start % 8 == step % 8 == 0)
-
-
-def _dense(start: int, stop: int, scale: int = 1) -> Span:
-    """Of a new map."""
-    return _span(start, stop, stop - start, scale, True)
-
-
-def _norms(widths: Sequence[int], settings: Sequence[Settings | None]) -> Parts[Norm] | None:
-    if not any(settings):
-        return None
-    rows = zip(_ranges(widths), (own or (0.0, 0, 0.0) for own in settings), strict=True)
-    return _parts(
-        Norm(*own, float(epsilon), ACTIVATIONS[act], float(slope)) for own, (epsilon, act, slope) in rows
-    )
 
 
 def _scalars(call: Call) -> dict[str, Any]:
@@ -140,18 +47,14 @@ def _paired(scalars: dict[str, Any]) -> dict[str, Any]:
     window, spans = scalars["WINDOW"], scalars["OPERANDS"]
     halved = window.width, window.stride_across, window.padding_across, scalars["width"]
     is_dense = len(spans) == 1 and spans[0].step == window.inputs and scalars["NORMS"] is None
-    if (
-        window.inputs % 2 == 0
-        or not is_dense
-        or any(size % 2 for size in halved)
-        or scalars["out_width"] % _RUN
-    ):
+    is_even = not any(size % 2 for size in halved) and scalars["out_width"] % _RUN == 0
+    if not (window.inputs % 2 and is_dense and is_even):
         return scalars
     kernel, stride, padding, width = (size // 2 for size in halved)
     window = replace(
         window, inputs=2 * window.inputs, width=kernel, stride_across=stride, padding_across=padding, run=_RUN
     )
-    return dict(scalars, WINDOW=window, OPERANDS=_parts([_dense(0, window.inputs)]), width=width)
+    return dict(scalars, WINDOW=window, OPERANDS=parts_of([dense(0, window.inputs)]), width=width)
 
 
 def _programs(call: Call, tile: Tile, blocks: int, items: int) -> int:
@@ -160,26 +63,22 @@ def _programs(call: Call, tile: Tile, blocks: int, items: int) -> int:
     return ceil_div(items, ceil_div(items, min(at_once, batch_norm_act.MAX_PARTS)))
 
 
-def _launch(kernel: Any, grid: tuple[int, int], tile: Tile, scalars: dict[str, Any]) -> Launch:
+def _launch(kernel: Any, grid: tuple[int, ...], tile: Tile, scalars: dict[str, Any]) -> Launch:
     blocks = {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels, "BLOCK_K": tile.depth}
     scalars = dict(scalars, **blocks, STAGES=tile.stages, TRANSPOSED=tile.transposed)
-    return Launch(
-        kernel,
-        grid,
-        scalars,
-        num_warps=tile.warps,
-        maxnreg=min(255, 65536 // (32 * tile.warps * tile.programs) // 8 * 8),
-    )
+    return Launch(kernel, grid, scalars, num_warps=tile.warps, maxnreg=tile.registers)
 
 
 def _forward(call: Call, small: bool, **epilogue: Any) -> Launch:
-    scalars: dict[str, Any] = (
-        _paired(_scalars(call)) | {"OUT_NORMS": None, "RESIDUALS": None, "MEASURED": None} | epilogue
-    )
+    scalars = _paired(_scalars(call))
+    scalars.update(dict.fromkeys(["OUT_NORMS", "RESIDUALS", "MEASURED"]), **epilogue)
     tile = tiling.forward(call.chip(), scalars["WINDOW"], call.is_activated(), small)
-    blocks = ceil_div(call.outputs, tile.channels)
-    programs = _programs(call, tile, blocks, ceil_div(scalars["pixels"], tile.pixels))
-    return _launch(convolve_kernel, (blocks, programs), tile, scalars)
+    blocks, tiles = ceil_div(call.outputs, tile.channels), ceil_div(scalars["pixels"], tile.pixels)
+    scalars["PERSISTENT"] = scalars["MEASURED"] is not None or tile.depth >= scalars["WINDOW"].columns
+    if scalars["PERSISTENT"]:
+        return _launch(convolve_kernel, (blocks, _programs(call, tile, blocks, tiles)), tile, scalars)
+    layers = ceil_div(tiles, _GRID_HEIGHT)
+    return _launch(convolve_kernel, (blocks, ceil_div(tiles, layers), layers), tile, scalars)
 
 
 @functools.lru_cache(PLANS)
@@ -200,7 +99,7 @@ def inference(
     """Each result is its channels, layout, norm's settings and residual's layout."""
     widths, layouts, settings, residuals = zip(*results, strict=True)
     outs, added = call.share_spans(widths, layouts), call.share_spans(widths, residuals)
-    return _forward(call, small, OUTS=outs, OUT_NORMS=_norms(widths, settings), RESIDUALS=added)
+    return _forward(call, small, OUTS=outs, OUT_NORMS=norms_of(widths, settings), RESIDUALS=added)
 
 
 @functools.lru_cache(PLANS)
@@ -209,8 +108,10 @@ def training(
 ) -> tuple[tuple[int, ...], Launch, dict[int, Merge]]:
     """Each share is its channels and, if it is measured, its momentum."""
     widths, momenta = zip(*shares, strict=True)
-    measured = {part: _dense(*own) for part, own in enumerate(_ranges(widths)) if momenta[part] is not None}
-    launch = _forward(call, small, OUTS=_parts([_dense(0, call.outputs)]), MEASURED=_parts(measured.values()))
+    measured = {part: dense(*own) for part, own in enumerate(ranges(widths)) if momenta[part] is not None}
+    launch = _forward(
+        call, small, OUTS=parts_of([dense(0, call.outputs)]), MEASURED=parts_of(measured.values())
+    )
     shape, programs = call.output_shape(), launch.grid[1]
     count = shape[0] * shape[2] * shape[3]
     merges = {
@@ -232,12 +133,12 @@ class Delivery(NamedTuple):
 
 def _delivery_scalars(call: Call, requests: Sequence[Request | None]) -> dict[str, Any]:
     rows = list(zip(requests, call.operands, strict=True))
-    ranges = _ranges([shape[1] for shape, *_ in call.operands])
+    channels = ranges([shape[1] for shape, *_ in call.operands])
     gradients = [
-        _dense(*own, scale) for own, (request, (*_, scale)) in zip(ranges, rows, strict=True) if request
+        dense(*own, scale) for own, (request, (*_, scale)) in zip(channels, rows, strict=True) if request
     ]
     return {
-        "GRADIENTS": _parts(gradients),
+        "GRADIENTS": parts_of(gradients),
         "ADDENDS": call.spans([request and request[0] for request in requests]),
         "SUMMED": call.spans([operand[1] if request and request[1] else None for request, operand in rows]),
     }
@@ -298,7 +199,7 @@ def weight_gradient(
         scalars.update(
             CONVOLVED=call.share_spans(widths, convolved),
             INCOMING=call.share_spans(widths, incoming),
-            OUT_NORMS=_norms(widths, settings),
+            OUT_NORMS=norms_of(widths, settings),
             inverse_counts=tuple(1 / max(1, count) for count in counts),
         )
     window = call.window()

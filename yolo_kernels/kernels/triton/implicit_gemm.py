@@ -11,6 +11,9 @@ import triton.language as tl
 
 from . import parts
 
+# Batch and image size must not cause a compilation.
+kernel = triton.jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width"])
+
 
 @dataclass(frozen=True)
 class Window:
@@ -120,6 +123,16 @@ def accumulate(product, left, right, TRANSPOSED: tl.constexpr, PRECISION: tl.con
 @triton.jit
 def upright(product, TRANSPOSED: tl.constexpr):
     return tl.trans(product) if TRANSPOSED else product
+
+
+@triton.jit
+def pieces(tile):
+    """A large tile's halves, or a small one whole. An epilogue over all of a large one would spill."""
+    if tile.numel > 8192:
+        result = tl.split(tl.permute(tl.reshape(tile, 2, tile.shape[0] // 2, tile.shape[1]), 1, 2, 0))
+    else:
+        result = (tile,)
+    return result
 
 
 @triton.jit

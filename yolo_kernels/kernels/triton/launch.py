@@ -37,8 +37,8 @@ class Launch:
     the rest by name, and may hold more than it takes.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, int], scalars: dict[str, Any], **options: int) -> None:
-        self.kernel, self.grid, self.options = kernel, (*grid, 1), options
+    def __init__(self, kernel: Any, grid: tuple[int, ...], scalars: dict[str, Any], **options: int) -> None:
+        self.kernel, self.grid, self.options = kernel, (*grid, 1)[:3], options
         self.scalars = tuple(scalars[name] for name in kernel.arg_names if name in scalars)
         self.runners: dict[tuple[Any, ...], Callable[..., None]] = {}
 

@@ -62,12 +62,17 @@ def _are_several_and_aligned(spans):
     return len(spans) > 1 and all(span.is_aligned for span in spans.members)
 
 
+@triton.constexpr_function
+def _step_type(spans):
+    return tl.int32 if max(span.step for span in spans.members) < 2**31 else tl.int64
+
+
 @triton.jit
 def addresses(maps, pixel, channel, SPANS: tl.constexpr):
     """A tile's pointers, and which of its channels some map holds. `pixel` is [pixel, 1] or a whole tile."""
     base = maps[0] + tl.zeros(channel.shape, tl.int32)
     start = tl.full(channel.shape, SPANS[0].start, tl.int32)
-    step = tl.full(channel.shape, SPANS[0].step, tl.int32)
+    step = tl.full(channel.shape, SPANS[0].step, _step_type(SPANS))
     present = within(channel, SPANS, 0)
     for part in tl.static_range(1, len(SPANS)):
         is_later = channel >= SPANS[part].start
