@@ -138,12 +138,14 @@ def test_exactly_the_best_30000_take_part(detection_device, scores):
     assert found[:, 0].tolist() == [0.5] * 80 + [99.5] * 80
 
 
-def test_each_image_of_a_batch_has_its_own_best_30000(detection_device):
-    prediction = scene(3, 900, 80, side=60).to(detection_device)
-    prediction[..., 4] = prediction.new_tensor([[0.3], [1], [0.6]])
-    options = {"conf_thres": 0.001, "multi_label": True, "max_det": 30000}
-    together = run(prediction, detection_device, **options)
-    assert_same_bits(together, [run(image[None], detection_device, **options)[0] for image in prediction])
+def test_each_image_of_a_batch_has_its_own_best_30000_in_any_order(detection_device):
+    """All boxes are the same but for those of every 500th rank, whose x is their rank."""
+    ranks = torch.stack([torch.randperm(90000) + 1 for _ in range(2)]).float()
+    prediction = torch.ones(2, 90000, 6)
+    prediction[..., 0] = torch.where(ranks % 500 == 0, ranks, 0) + 0.5
+    prediction[..., 4] = (1 - ranks / 2**17) * torch.tensor([[1], [0.25]])
+    for found in run(prediction, detection_device, conf_thres=0.001):
+        assert found[:, 0].tolist() == list(range(0, 30001, 500))
 
 
 def test_a_large_batch_equals_one_image_at_a_time_on_any_threads():

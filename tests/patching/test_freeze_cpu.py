@@ -49,6 +49,7 @@ def test_how_threads_share_the_images_changes_nothing(monkeypatch, images_per_pa
     model, images = lively(), torch.rand(7, 3, 24, 32)
     frozen, results = yk.freeze(model), []
     for count in (1, 2, 3):
+        frozen(torch.rand_like(images))  # or the reused memory would hold the right values already
         with threads(count):
             results.append(frozen(images))
     assert_near({0: results[0]}, {0: decoded(model, images)})
