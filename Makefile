@@ -37,6 +37,6 @@ bench: build
 	$(WARM_HEAP) $(BIN)/yolo-kernels bench $(ARGS)
 
 # Uses the Python at hand and installs nothing. PARTS picks some of, or is a pattern such as train-s-*:
-# tests memcheck racecheck ops models train-{s,n,m,x}-{16,64}[-compiled]
+# tests memcheck racecheck ops models frozen-{s,n,m,x} train-{s,n,m,x}-{16,64}[-compiled]
 gpu-check:
 	set -f; $(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(PARTS)

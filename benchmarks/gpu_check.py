@@ -26,7 +26,10 @@ TRAINING_PARTS = {
     for batch in (16, 64)
     for suffix, flags in (("", ["--no-compile"]), ("-compiled", []))
 }
-PARTS = ("tests", "memcheck", "racecheck", "ops", "models", *TRAINING_PARTS)
+FROZEN_PARTS = {
+    f"frozen-{size}": ["--model", f"yolov5{size}", "--batch", "32", "--all-shapes"] for size in "snmx"
+}
+PARTS = ("tests", "memcheck", "racecheck", "ops", "models", *FROZEN_PARTS, *TRAINING_PARTS)
 TRAINING_TARGETS = {"as shipped": 2.0, "tuned": 1.3}
 
 
@@ -41,7 +44,7 @@ def commands(records: Path) -> dict[str, list[str]]:
     small = "not (int32 or billion or graph or upstream or patched)"
     bench = [sys.executable, "-m", "yolo_kernels", "bench", "--device", "cuda", "--seconds", "0.5"]
     whole_models = ["step", "inference"]
-    single_ops = [op for op in FAMILIES if op not in (*whole_models, "training")]
+    single_ops = [op for op in FAMILIES if op not in (*whole_models, "frozen", "training")]
     return {
         "tests": [*pytest, "-n", "4"],
         "memcheck": [*sanitizer, "memcheck", *pytest, "tests/ops", "-k", small],
@@ -56,8 +59,9 @@ def commands(records: Path) -> dict[str, list[str]]:
         "ops": [*bench, "--json", f"{records}-ops.json", "--op", *single_ops],
         "models": [*bench, "--json", f"{records}-models.json", "--op", *whole_models],
     } | {
-        part: [*bench, "--json", f"{records}-{part}.json", "--op", "training", *flags]
-        for part, flags in TRAINING_PARTS.items()
+        part: [*bench, "--json", f"{records}-{part}.json", "--op", op, *flags]
+        for op, parts in (("frozen", FROZEN_PARTS), ("training", TRAINING_PARTS))
+        for part, flags in parts.items()
     }
 
 

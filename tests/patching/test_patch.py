@@ -116,7 +116,10 @@ def test_tracing_records_the_stock_operators(model):
 def test_activations_kept_for_backward(model):
     x = torch.rand(1, 3, 256, 256)
     stock = saved_bytes(lambda: model(x), model)
-    assert saved_bytes(lambda: yk.patch(model)(x), model) <= 0.72 * stock
+    assert saved_bytes(lambda: yk.patch(model)(x), model) <= 0.36 * stock
+    assert saved_bytes(lambda: model.model[:10](x), model) <= 0.72 * saved_bytes(
+        lambda: yk.unpatch(model).model[:10](x), model
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..ops.dispatch import is_compiled
 from ..ops.layout import prefers_channels_last
-from ..ops.network.job import job_for
+from ..ops.network.job import job_for, runs_in_float32
 from ..ops.network.running import run
 from . import layout
 from .recognition import HARMLESS_NAMES
@@ -77,7 +77,7 @@ def forget(module: nn.Module) -> None:
 
 def _forward(stock: Function, detector: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Upstream's further arguments ask for profiles and pictures of single layers."""
-    recompute = vars(detector).get(_RECOMPUTE, False)
+    recompute = vars(detector).get(_RECOMPUTE)
     if x.dim() != 4 or not (recompute or layout.is_worthwhile(detector, x)):
         return "the input is too small to gain"
     # DataParallel makes new replicas for every step, and each would be traced.
@@ -89,6 +89,8 @@ def _forward(stock: Function, detector: nn.Module, x: Tensor, *args: Any, **kwar
         or not (schedule := traced(detector)).stages
     ):
         return stock(detector, layout.preferred(detector, x), *args, **kwargs)
+    if recompute is None:
+        recompute = x.is_cpu and runs_in_float32(x)  # there, it costs no time
     keeps_planar = not (schedule.may_change_layout or prefers_channels_last(x))
 
     def run_plan(stage: Stage, inputs: list[Any]) -> list[Tensor] | None:

@@ -24,8 +24,8 @@ def patch(model: Model, recompute: bool | None = None) -> Model:
     left alone. Modules, parameters and state-dict keys stay as they are.
     `explain` tells what runs where.
 
-    With `recompute`, a detector keeps only its convolutions' outputs for the backward pass, even where that
-    costs time. Patching again without the argument leaves that choice as it is.
+    With `recompute`, a detector keeps only its convolutions' outputs for the backward pass. By default it
+    does so where that costs no time. Patching again without the argument leaves an earlier choice as it is.
     """
     if recompute and not any(detector.is_detector(module) for _, module in modules_of(model)):
         raise ValueError(
