@@ -14,6 +14,7 @@ from tests.support.backends import cpu_calls, running_on
 from tests.support.tensors import TINY_MODEL, random_targets
 from yolo_kernels.bench.memory import saved_bytes
 from yolo_kernels.models import SPP, SPPF, Bottleneck, Conv
+from yolo_kernels.patching import layout
 
 
 @pytest.fixture(params=["ours", "upstream"])
@@ -113,13 +114,12 @@ def test_tracing_records_the_stock_operators(model):
     torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
 
 
-def test_activations_kept_for_backward(model):
+def test_activations_kept_for_backward(model, monkeypatch):
     x = torch.rand(1, 3, 256, 256)
     stock = saved_bytes(lambda: model(x), model)
     assert saved_bytes(lambda: yk.patch(model)(x), model) <= 0.36 * stock
-    assert saved_bytes(lambda: model.model[:10](x), model) <= 0.72 * saved_bytes(
-        lambda: yk.unpatch(model).model[:10](x), model
-    )
+    monkeypatch.setattr(layout, "is_worthwhile", lambda *_: False)  # block by block
+    assert 0.6 * stock < saved_bytes(lambda: model(x), model) <= 0.72 * stock
 
 
 @pytest.mark.parametrize(
