@@ -173,7 +173,8 @@ def input_gradients(
         if scalars["SUMMED"] is None:
             scalars["NORMS"] = None
         channels = scalars["GRADIENTS"][-1].stop - scalars["GRADIENTS"][0].start
-        tile = tiling.input_gradient(call.chip(), window, channels, small)
+        is_busy = len(requests) > 1 or (down * across > 1 and scalars["ADDENDS"] is not None)
+        tile = tiling.input_gradient(call.chip(), window, channels, is_busy, small)
         blocks, items = ceil_div(channels, tile.channels), ceil_div(pixels, tile.pixels) * down * across
         programs = _programs(call, tile, blocks, items)
         if down * across > 1 and programs < items:

@@ -83,7 +83,7 @@ def _staged(chip: Chip, tile: Tile, loaded: int, held: int) -> Tile:
 
 
 def _product(chip: Chip, pixels: int, channels: int, depth: int, is_busy: bool, is_resident: bool) -> Tile:
-    """Of [pixels, depth] by [depth, channels]. A busy one needs registers for its left factor too."""
+    """Of [pixels, depth] by [depth, channels]. A busy one needs registers for more than the product."""
     in_registers = pixels * (channels + depth * is_busy)
     if in_registers >= 12288 or (is_busy and not is_resident) or not chip.is_roomy:
         programs = 2
@@ -115,13 +115,12 @@ def forward(chip: Chip, window: Window, is_activated: bool, small: bool) -> Tile
     return _product(chip, pixels, channels, depth, is_busy, is_resident)
 
 
-def input_gradient(chip: Chip, window: Window, inputs: int, small: bool) -> Tile:
+def input_gradient(chip: Chip, window: Window, inputs: int, is_busy: bool, small: bool) -> Tile:
     channels = _block(inputs, 64 if small else chip.widest)
     depth = _block(window.outputs, 16 if window.outputs % 8 else chip.depth)
-    has_one_tap = window.height == window.width == 1
-    is_mostly_epilogue, is_upsampled = has_one_tap and channels > 64, has_one_tap and not window.is_pointwise
+    is_mostly_epilogue = window.height == window.width == 1 and channels > 64
     pixels = 64 if small or is_mostly_epilogue or chip.element_size == 4 else 128
-    return _product(chip, pixels, channels, depth, is_upsampled and small, False)
+    return _product(chip, pixels, channels, depth, is_busy, False)
 
 
 def weight_gradient(chip: Chip, window: Window, dy: str) -> Tile:
