@@ -73,6 +73,8 @@ def _forward(call: Call, small: bool, **epilogue: Any) -> Launch:
     scalars = _paired(_scalars(call))
     scalars.update(dict.fromkeys(["OUT_NORMS", "RESIDUALS", "MEASURED"]), **epilogue)
     tile = tiling.forward(call.chip(), scalars["WINDOW"], call.is_activated(), small)
+    if scalars["RESIDUALS"] and tile.pixels == tile.channels == 128:
+        tile = tile._replace(warps=8)  # with four, it spills
     blocks, tiles = ceil_div(call.outputs, tile.channels), ceil_div(scalars["pixels"], tile.pixels)
     scalars["PERSISTENT"] = scalars["MEASURED"] is not None or tile.depth >= scalars["WINDOW"].columns
     if scalars["PERSISTENT"]:
