@@ -78,6 +78,9 @@ YK_INLINE void accumulate(Vector (&sums)[Rows][Columns], const float* const* lef
       const Vector value = splat<Vector>(left[row][k * left_step]);
 #pragma GCC unroll 4
       for (int column = 0; column < Columns; ++column) sums[row][column] += value * weights[column];
+#ifdef __aarch64__
+      asm volatile("");  // GCC would load all the rows first, and spill sums to make room
+#endif
     }
   };
   constexpr int kUnrolled = step_depth(Columns);
