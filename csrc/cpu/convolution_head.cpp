@@ -112,6 +112,9 @@ void predict(const FrozenHead& head, const Tensor& rows, const Tensor& counts, c
   for (int index = 0; index < layout.levels; ++index) {
     const Level& level = layout.at[index];
     std::vector<Task> tasks;
+    const int threads = threads_for(level.values.elements());
+    const int64_t sharers = ceil_div(threads, layout.images),
+                  parts = ceil_div(level.cells, kTaskRows * sharers) * sharers;
     int64_t total = 0;
     for (int64_t image = 0; image < layout.images; ++image) {
       const int* const listed = rows ? rows.as<int>() + image * rows.stride[0] : nullptr;
@@ -119,7 +122,6 @@ void predict(const FrozenHead& head, const Tensor& rows, const Tensor& counts, c
         return listed ? std::lower_bound(listed, listed + counts.as<int>()[image], row) - listed : row;
       };
       // The anchors of a part of the map are neighbours, as they read the same features.
-      const int64_t parts = ceil_div(level.cells, kTaskRows);
       for (int64_t part = 0; part < parts; ++part) {
         for (int anchor = 0; anchor < level.anchors; ++anchor) {
           const int first = position(level.row(anchor, level.cells * part / parts)),

@@ -8,8 +8,12 @@ from tests.patching.test_freeze import decoded
 from tests.support.backends import cpu_calls, running_on, threads
 from tests.support.networks import TINY_PYRAMID, assert_near, trained
 from tests.support.tensors import assert_same_bits
+from yolo_kernels.kernels.convolver import Geometry
 from yolo_kernels.kernels.loading import INSTRUCTION_SETS
 from yolo_kernels.ops.network import network, program
+from yolo_kernels.ops.network.plan import Builder
+from yolo_kernels.ops.network.units import Unit
+from yolo_kernels.ops.normalization import Block
 
 
 def lively(config=TINY_PYRAMID):
@@ -108,6 +112,18 @@ def test_a_layer_without_a_kernel_leaves_the_others_theirs():
         calls.clear()
         assert_near({0: frozen(images)}, {0: decoded(model, images)})
     assert "convolve" in calls and "pack_weight" not in calls
+
+
+def test_inputs_of_different_batch_sizes():
+    builder, weight = Builder(), torch.randn(8, 8, 1, 1)
+    plan = builder.finish(
+        [builder.convolve(builder.input(), Geometry((1, 1), (1, 1), (0, 0))) for _ in range(2)]
+    )
+    unit = Unit(weight, Block(None, None, None, None, False, 0.0, 0.0, "none", 0.0))
+    inputs = [torch.randn(images, 8, 5, 5) for images in (3, 1)]
+    torch.testing.assert_close(
+        program.Program(plan, [unit] * 2)(inputs), [torch.conv2d(x, weight) for x in inputs]
+    )
 
 
 def test_a_nan_reaches_only_its_own_image():

@@ -14,15 +14,15 @@ from .memory import ALIGNMENT, Memory
 from .native import Prepacked, takes
 from .plan import Convolve, Input, Output, Plan, Pool
 
-_PIXELS_PER_PASS = (
-    640 * 640
-)  # smaller images go through together, so that they share each read of the weights
+_PIXELS_PER_PASS = 640 * 640  # smaller images go through together, and share each read of the weights
 _IMAGE_CHANNELS = 4  # a convolution reads up to so many planes as fast as they could be transposed
 _NONE = -1
 
 
 def can_run(job: Job) -> bool:
     """Whether every step has a kernel, and each output can be written where it is wanted."""
+    if len({shape[0] for shape in job.shapes.values()}) > 1:  # an odd layer has changed the batch size
+        return False
     plan = place(job.plan).plan
     returned = [step.sources for step in plan.steps if isinstance(step, Output)]
     written = {

@@ -45,10 +45,8 @@ class Predictor:
         kernels = NMS.kernels(features[0])
         if not hasattr(kernels, "predict") or not self._fits(features):
             return None
-        images, rows = (
-            len(features[0]),
-            self._anchors.shape[1] * sum(x.shape[2] * x.shape[3] for x in features),
-        )
+        images = len(features[0])
+        rows = self._anchors.shape[1] * sum(x.shape[2] * x.shape[3] for x in features)
         check_size(rows, self._channels)
         if kernels not in self._linears:
             self._linears[kernels] = [
@@ -81,9 +79,8 @@ class Predictor:
         """A level's convolution by anchor, and the part of it that gives every anchor's objectness."""
 
         def linear(outputs: slice) -> tuple[Tensor, Tensor]:
-            return pack(kernels, weight[outputs], [len(bias[outputs])], DIRECT).values, bias[
-                outputs
-            ].contiguous()
+            part = weight[outputs]
+            return pack(kernels, part, [len(part)], DIRECT).values, bias[outputs].contiguous()
 
         step = self._channels
         by_anchor = [linear(slice(first, first + step)) for first in range(0, len(bias), step)]
