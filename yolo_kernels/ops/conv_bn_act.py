@@ -85,6 +85,8 @@ def _gains_by_plan(x: Tensor, weight: Tensor, groups: int) -> bool:
         return False
     kernels = OP.kernels(x)
     if hasattr(kernels, "pack_weight"):
+        if weight.shape[2:] == (1, 1) and not prefers_channels_last(x):
+            return False  # it would gain no more than the transpositions cost
         return runs_in_float32(x) and x.numel() * weight.numel() >= _LEAST_PRODUCTS * x.shape[1]
     if not (hasattr(kernels, "convolve_and_measure") and prefers_channels_last(x)):
         return False

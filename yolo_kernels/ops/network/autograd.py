@@ -69,7 +69,9 @@ class Link(torch.autograd.Function):
         flat: list[Tensor | None] = []
         for index in ctx.steps:
             step, kept = chain.job.plan.steps[index], chain.forward.run(index, tensors[index])
-            out, joined, rest = kept if index in keeping else Kept()
+            if index not in keeping:
+                kept = Kept(rest=kept.rest if step.outputs[0] in chain.needs else ())
+            out, joined, rest = kept
             flat += out, joined, *rest
             ctx.lengths.append(2 + len(rest))
             if isinstance(step, Output):
@@ -112,14 +114,11 @@ def train(job: Job, inputs: Sequence[Tensor], recompute: bool) -> list[Tensor]:
             chain.needs.update(step.outputs)
     chain.arities = [len(own) for own in tensors]
 
-    # A step that needs no gradient itself still keeps its output for a convolution that does.
-    keeping = {index for index, step in enumerate(steps) if step.outputs[0] in chain.needs}
+    # Only convolutions read maps in the backward pass: their own outputs, and what makes up their operands.
+    keeping: set[int] = set()
     for index, step in reversed(list(enumerate(steps))):
-        is_read = (
-            step.outputs[0] in chain.needs if isinstance(step, Convolve) else recompute and index in keeping
-        )
-        if is_read:
-            keeping.update(job.plan.producers[source.map] for source in step.sources)
+        if step.outputs[0] in chain.needs if isinstance(step, Convolve) else recompute and index in keeping:
+            keeping.update([index], (job.plan.producers[source.map] for source in step.sources))
 
     # Links with nothing to learn must be in the graph too, since it is the graph that keeps their maps.
     token, outputs = torch.empty(0, device=inputs[0].device, requires_grad=bool(chain.needs)), []

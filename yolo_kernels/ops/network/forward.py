@@ -15,7 +15,7 @@ from ..normalization import for_kernels
 from ..synchronization import MEASURE_ONLY, pool_batch
 from . import maps
 from .job import Job
-from .plan import Convolve, Input, Output, Pool, Step
+from .plan import Convolve, Input, Pool, Step
 from .units import merged
 
 
@@ -51,7 +51,7 @@ class Forward:
             )
             out = self.job.derive(step, operands, positions)
             self.held[step.outputs[0]] = Operand(out)
-            kept = Kept(None if self.recompute or isinstance(step, Output) else out, None, [positions])
+            kept = Kept(None if self.recompute else out, None, [positions])
         for map in self.job.plan.last_reads[index]:
             del self.held[map]
         return kept
