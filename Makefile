@@ -8,10 +8,11 @@ WARM_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
 .PHONY: build test lint format bench gpu-check
 
 # `yolov5` is the tests' oracle and the benchmarks' peer. Its own pins would replace torch's dependencies.
+# With no compiler, pip leaves the extension to `build`, which would otherwise compile it all again.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "setuptools>=77,<81" wheel ninja pybind11
-	$(BIN)/pip install -q --no-build-isolation --editable ".[dev]"
+	CXX=none $(BIN)/pip install -q --no-build-isolation --editable ".[dev]"
 	$(BIN)/pip install -q --no-deps yolov5==7.0.14
 	test "$$(uname)" != Linux -o -d .venv/triton-3.6 || $(BIN)/pip install -q --no-deps --target .venv/triton-3.6 triton==3.6.0
 	touch $@

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...ops.graphs import Graphs
 from ...patching import freeze
 from ..case import Case, Contest, Setup, shape_label, tolerance_for
 from ..runtimes import runtimes
@@ -43,6 +44,9 @@ def _entrants(setup: Setup, shape: tuple[int, ...], is_lifelike: bool) -> tuple[
     stock = copy.deepcopy(model).to(memory_format=torch.channels_last)
     eager = torch.no_grad()(lambda x: stock(x.contiguous(memory_format=torch.channels_last))[0])
     peers = runtimes(model, images) or setup.compiled({"channels-last eager": eager})
+    if images.is_cuda:
+        for name, peer in list(peers.items()):
+            peers[f"{name}, CUDA graph"] = functools.partial(Graphs(), peer)
     return freeze(model), images, peers
 
 
