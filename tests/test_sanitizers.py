@@ -36,8 +36,9 @@ def test_op_tests_pass_under_a_sanitizer(sanitizer, runtime, tests):
     environment = os.environ | {
         SANITIZER: sanitizer,
         "LD_PRELOAD": " ".join(preload),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
-        "TSAN_OPTIONS": "halt_on_error=1",
+        # GCC 12's runtimes guess the size of a library's thread-local block, and at some addresses wrongly.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:intercept_tls_get_addr=0",
+        "TSAN_OPTIONS": "halt_on_error=1:intercept_tls_get_addr=0",
         "OMP_NUM_THREADS": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }

@@ -63,7 +63,7 @@ def test_no_fused_runs_no_kernel(fused, flags, monkeypatch):
 
     monkeypatch.setattr(Op, "kernels", record)
     train.main(flags() if fused else flags("--no-fused"))
-    assert ran >= {"batch_norm_act", "pool", "detection_loss"} if fused else not ran
+    assert ran >= {"batch_norm_act", "pool", "head_loss"} if fused else not ran
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

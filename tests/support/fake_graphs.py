@@ -215,7 +215,7 @@ def _faked():
     with (
         mock.patch.multiple(capture, cuda=FakeCuda(), DEVICE_TYPE="cpu"),
         mock.patch.multiple(kernels, **launches),
-        mock.patch.object(kernels, "head_loss_scratch_bytes", lambda *_: 2**18),  # a GPU's goes by shapes
+        mock.patch.object(kernels, "head_loss_scratch_bytes", lambda *_: 2**22),  # a GPU's goes by shapes
         mock.patch.object(devices, "_constant_on_gpu", constants),
         mock.patch.object(layout, "_PIXELS_PER_ROOT_WEIGHT", 0),  # on a GPU, any size runs as a plan
     ):
