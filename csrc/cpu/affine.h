@@ -69,6 +69,10 @@ class Affine {
     at(kBias, c) = norm.bias ? norm.bias.get(c) : 0.0f;
   }
 
+  void copy(int64_t from, int64_t to) {
+    for (int table = 0; table < kTables; ++table) at(table, to) = at(table, from);
+  }
+
   // From the totals of `terms`.
   void write_gradients(int64_t c, double first, double second, float* grad_weight, float* grad_bias) const {
     grad_bias[c] = first;

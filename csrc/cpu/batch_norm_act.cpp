@@ -11,14 +11,15 @@ namespace {
 // The variance is summed about a value near each channel's mean, so that it does not cancel. That is the
 // median of three scattered samples, since any one, such as a padded corner, may be an outlier.
 template <class Element>
-std::vector<float> typical_values(const FeatureMap<Element>& x) {
-  std::vector<float> values(x.channels + kLanes);
+std::vector<float> typical_values(const FeatureMap<Element>& x, int64_t swept_channels) {
+  std::vector<float> values(swept_channels + kLanes);
   auto sample = [&](double image, double pixel) { return x.at(image * x.images, 0, pixel * x.pixels); };
   const Element *first = sample(0.17, 0.618), *second = sample(0.51, 0.2718), *third = sample(0.83, 0.4142);
   for (int64_t c = 0, offset = 0; c < x.channels; ++c, offset += x.channel_step) {
     const float a = read(first + offset), b = read(second + offset);
     values[c] = maximum(minimum(a, b), minimum(maximum(a, b), read(third + offset)));
   }
+  for (int64_t c = x.channels; c < swept_channels; ++c) values[c] = values[c - x.channels];
   return values;
 }
 
@@ -38,10 +39,10 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
   using Sweep = ChannelSweep<ChannelsLast>;
   const FeatureMap<Element> x(x_tensor, ChannelsLast), residual(residual_tensor, ChannelsLast),
       out(out_tensor, ChannelsLast);
-  Sweep sweep(x.images, x.channels, x.pixels);
-  Affine affine(x.channels);
+  Sweep sweep(x.images, x.channels, x.pixels, x.is_dense() && residual.is_dense() && out.is_dense());
+  Affine affine(sweep.channels());
   const Writer writer(out_tensor, out.run(), out.data != x.data);
-  const std::vector<float> pivots = running ? typical_values(x) : std::vector<float>();
+  const std::vector<float> pivots = running ? typical_values(x, sweep.channels()) : std::vector<float>();
 
   auto reduce = [&](const Tile& tile, TileSums<ChannelsLast>& sums) {
     const auto pivot = Sweep::table(pivots, tile);
@@ -51,6 +52,7 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
     });
   };
   auto finish = [&](int64_t c, Totals totals) {
+    if (c >= x.channels) return affine.copy(c - x.channels, c);
     if (running) {
       const double count = x.images * x.pixels, offset = totals.first / count;
       record_statistics(norm, *running, c, pivots[c] + offset, totals.second / count - offset * offset,
@@ -79,8 +81,10 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
   using Sweep = ChannelSweep<ChannelsLast>;
   const FeatureMap<Element> x(x_tensor, ChannelsLast), grad_out(grad_out_tensor, ChannelsLast),
       grad_x(grad_x_tensor, ChannelsLast);
-  Sweep sweep(x.images, x.channels, x.pixels);
-  Affine affine(norm, x.channels, count);
+  Sweep sweep(x.images, x.channels, x.pixels, x.is_dense() && grad_out.is_dense() && grad_x.is_dense());
+  Affine affine(sweep.channels(), count);
+  for (int64_t c = 0; c < sweep.channels(); ++c)
+    c < x.channels ? affine.set(norm, c) : affine.copy(c - x.channels, c);
   const Writer writer(grad_x_tensor, grad_x.run());
 
   // Calls use(place, its lanes, the activation) over a tile.
@@ -98,6 +102,7 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
         });
   };
   auto finish = [&](int64_t c, Totals totals) {
+    if (c >= x.channels) return affine.copy(c - x.channels, c);
     if (reduces) affine.write_gradients(c, totals.first, totals.second, grad_weight, grad_bias);
     affine.read_gradients(c, grad_weight, grad_bias);
   };

@@ -73,22 +73,30 @@ struct TileSums {
 template <bool ChannelsLast>
 class ChannelSweep {
  public:
-  // In channels-last, the batch counts as one long image.
-  ChannelSweep(int64_t images, int64_t channels, int64_t pixels)
-      : images_(ChannelsLast ? 1 : images),
-        pixels_(ChannelsLast ? images * pixels : pixels),
+  // In channels-last, the batch counts as one long image. If all the maps are dense and their channels leave
+  // lanes idle, a few pixels are swept as one, whose channels repeat the map's.
+  ChannelSweep(int64_t images, int64_t channels, int64_t pixels, bool are_dense)
+      : fold_(ChannelsLast && are_dense && channels < 4 * kLanes
+                  ? std::gcd(images * pixels, kLanes / std::gcd(channels, kLanes))
+                  : 1),
+        images_(ChannelsLast ? 1 : images),
+        pixels_(ChannelsLast ? images * pixels / fold_ : pixels),
         groups_(ChannelsLast ? 1 : channels),
-        width_(ChannelsLast ? channels : 1),
+        width_(ChannelsLast ? channels * fold_ : 1),
         tile_images_(std::max<int64_t>(1, kTilePixels / pixels_)),
         tiles_per_image_(ceil_div(pixels_, kTilePixels)),
         tiles_(ceil_div(images_, tile_images_) * tiles_per_image_),
         parts_(std::min<int64_t>(tiles_, ChannelsLast ? 64 : 16)),
         threads_(threads_for(images * channels * pixels)) {}
 
+  // With their repeats.
+  int64_t channels() const { return groups_ * width_; }
+
   template <class Body>
   YK_INLINE void for_each(const Tile tile, Body body) const {
     if constexpr (ChannelsLast) {
-      for (int64_t pixel = tile.pixel, width = width_; pixel < tile.pixel + tile.pixels; ++pixel) {
+      const int64_t width = width_, fold = fold_, end = (tile.pixel + tile.pixels) * fold;
+      for (int64_t pixel = tile.pixel * fold; pixel < end; pixel += fold) {
         for_each_vector(0, width,
                         [&](int64_t c, int count) YK_LAMBDA { body(Place{0, c, pixel, count, true}); });
       }
@@ -115,7 +123,8 @@ class ChannelSweep {
     return ChannelsLast ? values : first_lanes(values, place.count);
   }
 
-  // Runs reduce(tile, sums) if asked, finish(channel, totals), and write(tile) if asked.
+  // Runs reduce(tile, sums) if asked, finish(channel, totals), and write(tile) if asked. A channel's
+  // repeats are finished after it, and their totals mean nothing.
   template <class Reduce, class Finish, class Write>
   void run(bool reduces, Reduce reduce, Finish finish, bool writes, Write write) const {
     const int64_t tasks = groups_ * parts_;
@@ -137,6 +146,7 @@ class ChannelSweep {
       for (int64_t part = 1; sums && part < parts_; ++part) {
         for (int64_t c = 0; c < width_; ++c) sums[c] += sums[part * width_ + c];
       }
+      for (int64_t own = width_ / fold_, c = width_ - 1; sums && c >= own; --c) sums[c - own] += sums[c];
       for (int64_t c = 0; c < width_; ++c) finish(group + c, sums ? sums[c] : Totals{});
     };
 
@@ -172,7 +182,7 @@ class ChannelSweep {
             std::min(kTilePixels, pixels_ - pixel)};
   }
 
-  int64_t images_, pixels_, groups_, width_, tile_images_, tiles_per_image_, tiles_, parts_;
+  int64_t fold_, images_, pixels_, groups_, width_, tile_images_, tiles_per_image_, tiles_, parts_;
   int threads_;
 };
 

@@ -42,6 +42,9 @@ struct FeatureMap {
                       ? ceil_div(8192, std::max<int64_t>(1, channels) * sizeof(Element)) * pixel_step
                       : 4096 / sizeof(Element)) {}
 
+  // Whether a channels-last map, if there is one, has no gaps between its pixels.
+  bool is_dense() const { return !data || pixel_step == channels; }
+
   // The map is made of contiguous runs of this many elements, each at a multiple of it.
   int64_t run() const {
     return pixel_step > 1 ? std::gcd(channels, pixel_step)

@@ -35,10 +35,12 @@ def check_block(block: Block, shape: Sequence[int], device: torch.device) -> boo
     per_channel, readable = shape[1:2], True
     for name, tensor in zip(Block._fields, block[:4], strict=False):
         if tensor is not None:
-            check_floating(name, tensor, device)
+            if not (isinstance(tensor, Tensor) and tensor.dtype in KERNEL_DTYPES and tensor.device == device):
+                check_floating(name, tensor, device)
+                readable = False
             if tensor.shape != per_channel:
                 raise ValueError(f"{name} must have the shape ({shape[1]},), not {tuple(tensor.shape)}")
-            readable = readable and tensor.dtype in KERNEL_DTYPES and tensor.is_contiguous()
+            readable = readable and tensor.is_contiguous()
     if (block.running_mean is None) != (block.running_var is None):
         raise ValueError("running_mean and running_var must be given together")
     if block.residual is not None:
