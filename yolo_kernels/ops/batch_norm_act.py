@@ -10,7 +10,7 @@ from ..kernels.arguments import Normalization
 from ..reference import batch_norm_act as reference
 from ..reference.synchronization import update_running
 from .checks import check_feature_map, check_first_order
-from .dispatch import Op, direct_apply, sample_values, takes_registered_op, with_gradients
+from .dispatch import Op, sample_values, takes_registered_op, with_gradients
 from .layout import conform, prefers_channels_last
 from .normalization import Block, check_block, empty_sums, for_kernels, values_per_channel
 from .saving import save, saved
@@ -65,7 +65,7 @@ def run_block(x: Tensor, block: Block, owns_x: bool) -> Tensor:
         x.requires_grad
         or any(tensor is not None and tensor.requires_grad for tensor in (weight, bias, residual))
     ):
-        return _apply(x, weight, bias, residual, (kernels, block))
+        return BatchNormAct.apply(x, weight, bias, residual, (kernels, block))
     channels_last = prefers_channels_last(x)
     x = conform(x, channels_last)
     out = x if owns_x else torch.empty_like(x)
@@ -148,9 +148,6 @@ class BatchNormAct(torch.autograd.Function):
             grad_out if needs_residual else None,
             None,
         )
-
-
-_apply = direct_apply(BatchNormAct)
 
 
 def _sample(device: torch.device) -> list[Tensor]:

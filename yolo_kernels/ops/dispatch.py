@@ -151,11 +151,6 @@ class Op:
             warnings.warn(f"yolo_kernels is using slower plain PyTorch, because {problem}.", stacklevel=5)
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which serves transforms that `is_traced` has ruled out."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
 def isolated(function: Callable[[], Result]) -> Result:
     """Call in a new thread, which has none of the caller's autocast, inference mode or saved-tensor hooks."""
     with ThreadPoolExecutor(1) as thread:
