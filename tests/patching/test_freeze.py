@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import yolo_kernels as yk
-from tests.support.backends import cpu_calls
+from tests.support.backends import cpu_calls, running_on
 from tests.support.networks import assert_near, trained
 from tests.support.tensors import TINY_MODEL, assert_same_bits
+from yolo_kernels.ops import dispatch
 
 
 def decoded(model, images):
@@ -121,6 +122,17 @@ def test_without_kernels(model, images):
     with yk.ops.reference_only():
         assert_near({0: yk.freeze(model)(images)}, {0: expected})
     assert_near({0: yk.freeze(model.double())(images)}, {0: expected}, 1e-12)
+
+
+def test_each_call_takes_the_convolutions_that_are_forced_then(model, images):
+    frozen = yk.freeze(model)
+    with running_on("interpreted"):
+        calls = dispatch._override.backend.kernels.calls
+        for name in ("cudnn", "triton", "cudnn"):
+            calls.clear()
+            with yk.ops.use_convolutions(name):
+                frozen._run(images, frozen._logits)
+            assert ("convolve" in calls) == (name == "triton")
 
 
 def test_an_empty_batch(model):

@@ -14,7 +14,7 @@ from .layout import prefers_channels_last
 from .network.job import job_for, runs_in_float32
 from .network.plan import Builder, Plan
 from .network.running import run
-from .network.tuning import Tuned
+from .network.tuning import forced_choice
 from .network.units import Unit
 from .normalization import Block
 
@@ -90,7 +90,7 @@ def _gains_by_plan(x: Tensor, weight: Tensor, groups: int) -> bool:
         return runs_in_float32(x) and x.numel() * weight.numel() >= _LEAST_PRODUCTS * x.shape[1]
     if not (hasattr(kernels, "convolve_and_measure") and prefers_channels_last(x)):
         return False
-    return not x.is_cuda or x.numel() >= _LEAST_GPU_ELEMENTS or Tuned(kernels).mode.forced == "triton"
+    return not x.is_cuda or x.numel() >= _LEAST_GPU_ELEMENTS or forced_choice() == "triton"
 
 
 def run_unit(x: Tensor, unit: Unit, settings: Settings) -> Tensor:

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ..kernels.capture import EXCLUSIVE, Pool, can_capture
 from . import dispatch
-from .network.tuning import for_graphs
+from .network.tuning import for_graphs, forced_choice
 
 Recording = TypeVar("Recording")
 
@@ -54,6 +54,7 @@ def signature_of(inputs: Sequence[Tensor], key: Hashable = None) -> Signature:
         backends._get_fp32_precision_getter("cuda", "conv"),
         backends._get_fp32_precision_getter("cuda", "matmul"),
         dispatch._override.backend,
+        forced_choice(),
     )
     return Signature(inputs[0].numel(), device, details)
 

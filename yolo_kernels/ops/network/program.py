@@ -10,7 +10,7 @@ from ...kernels.convolver import Convolver
 from ..batch_norm_act import OP as BATCH_NORM
 from ..dispatch import is_traced
 from .inference import Weights, infer, weights_of
-from .job import Job, job_for
+from .job import Job, convolver_for, job_for
 from .memory import Memory
 from .native import Native, Prepacked
 from .network import Network, can_run
@@ -48,6 +48,8 @@ class Program:
         if isinstance(runner, Network):
             memory = memory or Memory()
             return runner(inputs, memory, memory if lends else Memory())
+        if runner and not isinstance(runner.convolver, Native):
+            runner = runner._replace(convolver=convolver_for(kernels))  # it takes the settings of this call
         return runner and infer(runner, inputs, self._weights_of)
 
     def _runner(self, inputs: Sequence[Tensor]) -> Job | Network | None:

@@ -42,6 +42,11 @@ def use_convolutions(name: str) -> contextlib.AbstractContextManager[None]:
     return _setting(_forced, _checked("name", name))
 
 
+def forced_choice() -> str | None:
+    name = os.environ.get("YOLO_KERNELS_CONVOLUTIONS")
+    return _forced.get() or (_checked("YOLO_KERNELS_CONVOLUTIONS", name) if name else None)
+
+
 def for_graphs() -> contextlib.AbstractContextManager[None]:
     """A context for the warm-up and the capture of a CUDA graph, in which host time does not count."""
     return _setting(_is_graphed, True)
@@ -53,12 +58,9 @@ class Tuned:
     def __init__(self, kernels: Any, tuner: Tuner | None = None) -> None:
         self.kernels, self.tuner = kernels, tuner
         cudnn: Any = torch.backends.cudnn
-        forced = _forced.get()
-        if forced is None and (name := os.environ.get("YOLO_KERNELS_CONVOLUTIONS")):
-            forced = _checked("YOLO_KERNELS_CONVOLUTIONS", name)
         is_deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
         settings = cudnn.enabled, cudnn.benchmark, cudnn.conv.fp32_precision
-        self.mode = Mode(forced, _is_graphed.get(), is_deterministic, settings)
+        self.mode = Mode(forced_choice(), _is_graphed.get(), is_deterministic, settings)
 
     def _run(self, call: calls.Call) -> Any:
         own = self.tuner or (_on_gpu if call.weight.is_cuda else _elsewhere)
