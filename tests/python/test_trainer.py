@@ -68,11 +68,13 @@ def test_a_run_that_had_an_unfused_optimiser_resumes(optimizer, flags, tmp_path)
     assert len(train.main(["--resume", str(path)])) == 3
 
 
-def test_recompute_keeps_less_and_learns_the_same(flags, tmp_path):
+def test_recompute_keeps_less_and_learns_the_same(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("yolo_kernels.patching.layout.is_worthwhile", lambda *_: True)
+
     def kept_bytes(*more):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
-            train.main(flags(*more))
+            train.main(flags("--amp", "bf16", *more))  # in float32, a CPU recomputes by default
         return sum(sizes)
 
     assert kept_bytes("--recompute") < kept_bytes()
