@@ -6,6 +6,7 @@ Each part ends within eight minutes, the build included, and can be run alone. T
 
 import argparse
 import fnmatch
+import importlib.util
 import json
 import os
 import re
@@ -38,6 +39,9 @@ def commands(records: Path) -> dict[str, list[str]]:
     from yolo_kernels.bench.cases import FAMILIES
 
     pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
+    if not all(map(importlib.util.find_spec, ("av", "faster_coco_eval", "lxml", "onnx"))):
+        # One failed import would stop every test.
+        pytest += [f"--ignore=tests/{name}" for name in ("detection", "python", "test_docs.py")]
     # Without its cache, PyTorch's allocator lets the sanitizer see each tensor's bounds, but cannot capture.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "YOLO_KERNELS_GRAPHS=0", "compute-sanitizer"]
     sanitizer += ["--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
