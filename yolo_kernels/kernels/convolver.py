@@ -9,6 +9,7 @@ block, where several blocks that read the same input run as one convolution.
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from .arguments import Normalization, RunningStatistics
@@ -27,6 +28,13 @@ class Geometry(NamedTuple):
             for size, kernel, stride, padding, dilation in zip((height, width), *self[:4], strict=True)
         )
         return rows, columns
+
+
+POINTWISE = Geometry((1, 1), (1, 1), (0, 0))
+
+
+def new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
 class Operand(NamedTuple):

@@ -12,6 +12,7 @@ from ..reference import pool as reference
 from .checks import check_feature_map, check_first_order
 from .dispatch import Op, sample_values, takes_registered_op, with_gradients
 from .layout import conform, empty_map, prefers_channels_last
+from .saving import save, saved
 
 
 def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
@@ -69,7 +70,7 @@ class Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernels: Any, sizes: tuple[int, ...], chained: bool) -> Tensor:
         positions = empty_positions(x, len(sizes))
-        ctx.save_for_backward(positions)
+        save(ctx, positions)
         ctx.settings = settings = kernels, prefers_channels_last(x), sizes, chained
         return pooled(x, positions, *settings)
 
@@ -79,8 +80,7 @@ class Pool(torch.autograd.Function):
         kernels, channels_last, sizes, chained = ctx.settings
         grad_x = empty_map(grad_out, grad_out.shape[1] // (1 + len(sizes)), channels_last)
         grad_out = conform(grad_out, channels_last)
-        positions = ctx.saved_tensors[0].contiguous()  # a saved-tensor hook may hand back other strides
-        kernels.pool_backward(grad_out, grad_x, positions, channels_last, sizes, chained)
+        kernels.pool_backward(grad_out, grad_x, *saved(ctx), channels_last, sizes, chained)
         return grad_x, None, None, None
 
 

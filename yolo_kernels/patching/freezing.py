@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..kernels.convolver import Geometry
+from ..kernels.convolver import POINTWISE
 from ..models.folding import fold
 from ..ops.checks import check_feature_map
 from ..ops.graphs import Graphs
@@ -147,7 +147,7 @@ def _convolutions_of(last: Any) -> Program | None:
         return None
     builder, units, logits = Builder(), [], []
     for conv in last.m:
-        logits.append(builder.convolve(builder.input(), Geometry((1, 1), (1, 1), (0, 0))))
+        logits.append(builder.convolve(builder.input(), POINTWISE))
         padding = 0, -len(conv.weight) % _LOGIT_ALIGNMENT
         block = Block(None, None, None, F.pad(conv.bias, padding), False, 0.0, 0.0, "none", 0.0)
         units.append(Unit(F.pad(conv.weight, (0, 0) * 3 + padding), block))

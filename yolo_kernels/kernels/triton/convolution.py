@@ -15,10 +15,10 @@ from torch import Tensor
 
 from .. import devices
 from ..arguments import Normalization
-from ..convolver import Geometry, Incoming, Operand, Outgoing, Result, Statistics
+from ..convolver import POINTWISE, Geometry, Incoming, Operand, Outgoing, Result, Statistics, new_map
 from . import convolution_plans as plans
 from .batch_norm_act import Merge, batch_norm_backward
-from .convolution_call import POINTWISE, Call
+from .convolution_call import Call
 from .convolution_plans import Delivery
 from .launch import Pointers
 from .tiling import Strategy
@@ -83,17 +83,13 @@ def _channels_last(weight: Tensor) -> Tensor:
     return weight.contiguous(memory_format=torch.channels_last)
 
 
-def _new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
-
-
 def _new_partials(like: Tensor, merges: dict[int, Merge]) -> tuple[Tensor, ...]:
     return tuple([like.new_empty(merge.size, dtype=torch.float32) for merge in merges.values()])
 
 
 def _join(call: Call, operands: Sequence[Operand]) -> Tensor:
     shape, launch = plans.join(call)
-    joined = _new_map(operands[0].x, shape)
+    joined = new_map(operands[0].x, shape)
     launch(joined, *_pointers(operands))
     return joined
 
@@ -151,7 +147,7 @@ def convolve_and_measure(
     call, operands, strategy = _prepare(operands, weight, geometry, strategy)
     described = tuple([(channels, running and running.momentum) for channels, _, running in shares])
     shape, launch, merges = plans.training(call, strategy.small, described)
-    convolved, partials = _new_map(weight, shape), _new_partials(weight, merges)
+    convolved, partials = new_map(weight, shape), _new_partials(weight, merges)
     launch(_channels_last(weight), *_pointers(operands), (convolved,), None, None, partials or None)
     for (part, merge), own in zip(merges.items(), partials, strict=True):
         _, norm, running = shares[part]
@@ -170,7 +166,7 @@ class _Gradients:
             [request and (_layout(request.addend), bool(request.sums)) for request in requests]
         )
         self.maps = [
-            request and _new_map(x, x.shape) for request, (x, _, _) in zip(requests, operands, strict=True)
+            request and new_map(x, x.shape) for request, (x, _, _) in zip(requests, operands, strict=True)
         ]
 
     def pointers(self, delivery: Delivery) -> tuple[tuple[Tensor, ...] | None, ...]:
@@ -190,7 +186,7 @@ class _Gradients:
 
 def _new_dy(shares: Sequence[Incoming], channels: int, fill: bool) -> Tensor:
     images, _, height, width = shares[0].x.shape
-    dy = _new_map(shares[0].x, (images, channels, height, width))
+    dy = new_map(shares[0].x, (images, channels, height, width))
     if fill:
         slices = dy.split_with_sizes([share.x.shape[1] for share in shares], 1) if len(shares) > 1 else [dy]
         for own, (x, grad_out, norm, grad_weight, grad_bias, count) in zip(slices, shares, strict=True):

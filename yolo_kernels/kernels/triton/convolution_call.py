@@ -8,7 +8,7 @@ import torch
 
 from ...reference.batch_norm_act import ACTIVATIONS
 from .. import devices
-from ..convolver import Geometry
+from ..convolver import POINTWISE, Geometry
 from .feature_map import pixel_step
 from .implicit_gemm import Window
 from .parts import Norm, Part, Parts, Span
@@ -16,8 +16,6 @@ from .tiling import Chip
 
 Layout = tuple[tuple[int, ...], bool]  # a map's strides, and whether 16 divides its address
 Settings = tuple[float, int, float]
-
-POINTWISE = Geometry((1, 1), (1, 1), (0, 0))
 
 
 class Call(NamedTuple):

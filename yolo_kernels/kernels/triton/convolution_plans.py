@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import devices
+from ..convolver import POINTWISE
 from . import batch_norm_act, tiling
 from .batch_norm_act import Merge
 from .convolution_backward import input_gradient_kernel, weight_gradient_kernel
-from .convolution_call import POINTWISE, Call, Layout, Settings, dense, norms_of, parts_of, ranges
+from .convolution_call import Call, Layout, Settings, dense, norms_of, parts_of, ranges
 from .convolution_forward import convolve_kernel, join_kernel
 from .feature_map import ceil_div
 from .launch import PLANS, Launch

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.arguments import Normalization
-from ...kernels.convolver import Incoming, Operand, Outgoing
+from ...kernels.convolver import Incoming, Operand, Outgoing, new_map
 from ...reference.batch_norm_act import ACTIVATIONS
 from ..layout import conform
 from ..normalization import Block, empty_sums, values_per_channel
@@ -54,7 +54,7 @@ class Backward:
         if isinstance(step, Add):
             parts: Sequence[Tensor] = gradient, gradient
         elif isinstance(step, Pool):
-            parts = [maps.new_map(gradient, job.shapes[step.sources[0].map])]
+            parts = [new_map(gradient, job.shapes[step.sources[0].map])]
             job.kernels.pool_backward(
                 gradient, parts[0], *self.kept(index).rest, True, step.sizes, step.chained
             )
@@ -99,7 +99,7 @@ class Backward:
         """A convolution's output with its gradient, and the gradients of its weight and bias."""
         (x, norm, _), block = self._operand(map), self._block(map)
         assert norm is not None and block is not None
-        gradient = self.gradients.pop(map) if map in self.gradients else maps.new_map(x, x.shape).zero_()
+        gradient = self.gradients.pop(map) if map in self.gradients else new_map(x, x.shape).zero_()
         if not _needs_sums(block):
             return Incoming(x, gradient, norm, None, None, 0), (None, None)
         if (sums := self.sums.pop(map, None)) is None:

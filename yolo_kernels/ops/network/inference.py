@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...kernels.arguments import Normalization
-from ...kernels.convolver import Operand, Result
+from ...kernels.convolver import Operand, Result, new_map
 from ..normalization import for_kernels
 from . import maps
 from .job import Job
@@ -75,11 +75,11 @@ def infer(
 
     def destination(map: int, like: Tensor) -> Tensor:
         if map not in groups:
-            held[map] = maps.new_map(like, job.shapes[map])
+            held[map] = new_map(like, job.shapes[map])
         elif map not in held:
             group = groups[map]
             widths, (images, _, *size) = [job.shapes[member][1] for member in group], job.shapes[map]
-            whole = maps.new_map(like, (images, sum(widths), *size))
+            whole = new_map(like, (images, sum(widths), *size))
             held.update(zip(group, maps.split(whole, widths), strict=True))
             concatenations[tuple(Source(member) for member in group)] = whole
         return held[map]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.convolver import Geometry, Incoming, Operand, Outgoing, Result, Statistics
+from ...kernels.convolver import Geometry, Incoming, Operand, Outgoing, Result, Statistics, new_map
 from ..layout import conform
 from . import maps
 
@@ -57,7 +57,7 @@ class Library:
         needs_weight: bool,
     ) -> tuple[list[Tensor | None], Tensor | None]:
         first, widths = shares[0].x, [share.x.shape[1] for share in shares]
-        grad_convolved = maps.new_map(first, (first.shape[0], sum(widths), *first.shape[2:]))
+        grad_convolved = new_map(first, (first.shape[0], sum(widths), *first.shape[2:]))
         for part, (x, grad_out, norm, *sums) in zip(maps.split(grad_convolved, widths), shares, strict=True):
             self.kernels.batch_norm_backward(x, grad_out, part, True, norm, False, *sums)
         if joined is None:

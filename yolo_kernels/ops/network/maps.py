@@ -6,11 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.convolver import Operand
-
-
-def new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+from ...kernels.convolver import Operand, new_map
 
 
 def dense(x: Tensor) -> Tensor:

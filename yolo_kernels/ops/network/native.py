@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.arguments import Normalization
-from ...kernels.convolver import Geometry, Operand, Result
-from . import maps
+from ...kernels.convolver import Geometry, Operand, Result, new_map
 from .library import Library
 from .memory import Slabs
 
@@ -50,7 +49,7 @@ class Native(Library):
     def convolution(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         if not takes(weight, geometry):
             return super().convolution(x, weight, geometry)
-        out = maps.new_map(x, (x.shape[0], weight.shape[0], *geometry.output_size(*x.shape[2:])))
+        out = new_map(x, (x.shape[0], weight.shape[0], *geometry.output_size(*x.shape[2:])))
         self.convolve([Operand(x)], weight, geometry, [Result(out, UNCHANGED)])
         return out
 

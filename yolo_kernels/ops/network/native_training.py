@@ -6,11 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...kernels.convolver import Geometry, Incoming, Operand, Outgoing, Statistics
-from . import maps
+from ...kernels.convolver import POINTWISE, Geometry, Incoming, Operand, Outgoing, Statistics, new_map
 from .native import Native, takes
 
-_POINTWISE = Geometry((1, 1), (1, 1), (0, 0))
 _TILED = Geometry((3, 3), (1, 1), (1, 1)), Geometry((3, 3), (2, 2), (1, 1))
 _STEM = Geometry((6, 6), (2, 2), (2, 2))
 
@@ -18,7 +16,7 @@ _STEM = Geometry((6, 6), (2, 2), (2, 2))
 def _takes_backward(
     operands: Sequence[Operand], weight: Tensor, geometry: Geometry, propagates: bool
 ) -> bool:
-    if weight.dtype != torch.float32 or geometry == _POINTWISE:
+    if weight.dtype != torch.float32 or geometry == POINTWISE:
         return weight.dtype == torch.float32
     is_stem = geometry == _STEM and weight.shape[1] <= 8 and not propagates
     return (geometry in _TILED or is_stem) and all(operand.scale == 1 for operand in operands)
@@ -32,7 +30,7 @@ class NativeTraining(Native):
             return super().convolve_and_measure(operands, weight, geometry, shares)
         x, _, scale = operands[0]
         size = geometry.output_size(scale * x.shape[2], scale * x.shape[3])
-        convolved = maps.new_map(x, (x.shape[0], weight.shape[0], *size))
+        convolved = new_map(x, (x.shape[0], weight.shape[0], *size))
         self.kernels.convolve_with_statistics(operands, weight, geometry[:3], convolved, shares)
         return convolved, None
 
@@ -57,7 +55,7 @@ class NativeTraining(Native):
         for _, pairs in itertools.groupby(zip(operands, requests, strict=True), lambda pair: pair[0].scale):
             group, outgoing = [], []
             for operand, request in pairs:
-                gradients.append(request and maps.new_map(operand.x, operand.x.shape))
+                gradients.append(request and new_map(operand.x, operand.x.shape))
                 addend, sums = request or Outgoing()
                 group.append(operand)
                 outgoing.append((gradients[-1], addend, *(sums or (None, None))))

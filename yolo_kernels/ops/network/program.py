@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...kernels.convolver import Convolver
 from ..batch_norm_act import OP as BATCH_NORM
 from ..dispatch import is_traced
+from . import maps
 from .inference import Weights, infer, weights_of
 from .job import Job, convolver_for, job_for
 from .memory import Memory
@@ -69,6 +69,6 @@ class Program:
     def _weights_of(self, job: Job, step: Convolve) -> Weights:
         if step.units not in self._weights:
             weight, norms = weights_of(job, step)
-            weights = Weights(weight.contiguous(memory_format=torch.channels_last), norms)
+            weights = Weights(maps.dense(weight), norms)
             self._weights.setdefault(step.units, weights)  # another thread may be using its own by now
         return self._weights[step.units]
