@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.arguments import Normalization
-from ...kernels.convolver import Geometry, Operand, Result, new_map
+from ...kernels.convolver import Geometry, Operand, Result
 from .library import Library
 from .memory import Slabs
 
 DIRECT = 0  # the one algorithm that takes any kernel size and stride
-UNCHANGED = Normalization(None, None, None, None, 0.0, 0, 0.0)
 
 
 class Packed(NamedTuple):
@@ -45,13 +43,6 @@ class Native(Library):
         """For an output of `size`: images, height and width."""
         algorithm = self.kernels.choose_algorithm(weight, geometry[:3], size, False)
         return pack(self.kernels, weight, shares, algorithm)
-
-    def convolution(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        if not takes(weight, geometry):
-            return super().convolution(x, weight, geometry)
-        out = new_map(x, (x.shape[0], weight.shape[0], *geometry.output_size(*x.shape[2:])))
-        self.convolve([Operand(x)], weight, geometry, [Result(out, UNCHANGED)])
-        return out
 
     def convolve(
         self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, results: Sequence[Result]
