@@ -26,7 +26,7 @@ from yolo_kernels.bench.memory import saved_bytes
 from yolo_kernels.bench.workload import random_targets, stock_loss
 from yolo_kernels.kernels import loading
 from yolo_kernels.kernels.triton.launch import Launch
-from yolo_kernels.ops import dispatch
+from yolo_kernels.runtime import dispatch
 
 aten = torch.ops.aten
 

@@ -13,11 +13,19 @@ ORDER = [
     {"bench", "detection"},
     {"__init__"},
     {"import_hook"},
+    {"frozen"},
     {"patching"},
+    {"families"},
+    {"capture"},
+    {"cuda_graphs"},
     {"ops"},
+    {"plan"},
+    {"conv"},
+    {"runtime"},
     {"kernels"},
     {"reference"},
-    {"models", "text"},
+    {"models"},
+    {"files", "text"},
 ]
 RANKS = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
 

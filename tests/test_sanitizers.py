@@ -55,7 +55,11 @@ def test_op_tests_pass_under_a_sanitizer(sanitizer, runtime, tests):
         "pytest",
         "-qs",
         "tests/ops",
+        "tests/conv",
+        "tests/plan",
         "tests/patching",
+        "tests/families",
+        "tests/frozen",
         "-k",
         f"({tests}) and not upstream",
     ]

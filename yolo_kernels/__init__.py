@@ -23,16 +23,29 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import models, ops
+    from .cuda_graphs.step import graphed
+    from .families.yolov5.compute_loss import ComputeLoss
+    from .frozen.model import freeze
     from .ops.nms import non_max_suppression
-    from .patching import ComputeLoss, explain, freeze, graphed, patch, unpatch
+    from .patching.explanation import explain
+    from .patching.switching import patch, unpatch
 else:
+    _HOMES = {
+        "ComputeLoss": "families.yolov5.compute_loss",
+        "explain": "patching.explanation",
+        "freeze": "frozen.model",
+        "graphed": "cuda_graphs.step",
+        "non_max_suppression": "ops.nms",
+        "patch": "patching.switching",
+        "unpatch": "patching.switching",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name in ("models", "ops"):
             return importlib.import_module(f".{name}", __name__)
-        home = importlib.import_module(".ops.nms" if name == "non_max_suppression" else ".patching", __name__)
+        home = importlib.import_module(f".{_HOMES[name]}", __name__)
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:

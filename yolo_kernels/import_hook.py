@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
 # By the end of a module's name, since a checkout's `utils.loss` is the package's `yolov5.utils.loss`: what
-# it must define, and the module of `patching.swaps` that takes it on.
+# it must define, and the module of `families.yolov5.swaps` that takes it on.
 _SWAPS = {
     "models.yolo": ("Model", "model"),
     "utils.loss": ("ComputeLoss", "loss"),
@@ -22,7 +22,7 @@ def _swap_for(name: str) -> tuple[str, str] | None:
 
 def _swap(module: ModuleType, defines: str, swap: str) -> None:
     if defines in vars(module):
-        importlib.import_module(f"{__package__}.patching.swaps.{swap}").install(module)
+        importlib.import_module(f"{__package__}.families.yolov5.swaps.{swap}").install(module)
 
 
 class _Loader(SourceFileLoader):

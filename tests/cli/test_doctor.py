@@ -4,7 +4,7 @@ import sys
 
 from yolo_kernels.cli import main
 from yolo_kernels.kernels import loading
-from yolo_kernels.ops.dispatch import Op
+from yolo_kernels.runtime.dispatch import Op
 
 
 def test_names_each_ops_back_end(capsys):

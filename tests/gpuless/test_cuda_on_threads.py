@@ -7,8 +7,8 @@ from tests.support import emulation
 from tests.support.backends import running_on
 from tests.support.tensors import random_targets
 from yolo_kernels import ComputeLoss, models, ops
-from yolo_kernels.ops import target_checks
 from yolo_kernels.ops.detection_loss import kernel_settings
+from yolo_kernels.runtime import target_checks
 
 
 def counted(step):

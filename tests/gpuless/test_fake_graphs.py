@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import yolo_kernels as yk
-from yolo_kernels.kernels.capture import Pool
+from yolo_kernels.cuda_graphs.pool import Pool
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import torch
 from tests.support.networks import assert_near
 from tests.support.tensors import LAYOUTS, arrange, exact
 from yolo_kernels import ops
-from yolo_kernels.ops import conv_bn_act, dispatch
+from yolo_kernels.ops import conv_bn_act
+from yolo_kernels.runtime import dispatch
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -8,8 +8,8 @@ from yolo_kernels import ops
 from yolo_kernels.bench.memory import peak_bytes
 from yolo_kernels.kernels.loading import REFERENCE
 from yolo_kernels.models import head
-from yolo_kernels.ops import dispatch
 from yolo_kernels.ops.decode import decode_and_copy
+from yolo_kernels.runtime import dispatch
 
 # The order in memory of (image, anchor, y, x, channel).
 LAYOUTS = {

@@ -10,7 +10,7 @@ from tests.support.tensors import DTYPES, assert_same_bits, far_apart
 from yolo_kernels import ops
 from yolo_kernels.bench.memory import peak_bytes
 from yolo_kernels.kernels.loading import REFERENCE
-from yolo_kernels.ops import dispatch
+from yolo_kernels.runtime import dispatch
 
 
 def scene(images=2, rows=60, classes=3, masks=0, side=100):

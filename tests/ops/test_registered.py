@@ -5,7 +5,7 @@ from tests.support.backends import cpu_calls
 from tests.support.tensors import LAYOUTS, arrange, assert_same_bits, random_targets
 from yolo_kernels import ops
 from yolo_kernels.ops import registered
-from yolo_kernels.ops.dispatch import Op
+from yolo_kernels.runtime.dispatch import Op
 
 ANCHORS = torch.tensor([[[1.25, 1.625], [4.125, 2.875]]])
 

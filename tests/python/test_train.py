@@ -13,7 +13,7 @@ from toolkit.options import choose_device
 
 import yolo_kernels as yk
 from tests.support.tensors import assert_same_bits
-from yolo_kernels.ops.dispatch import Op
+from yolo_kernels.runtime.dispatch import Op
 
 from .support import last_checkpoint, words
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from yolo_kernels.kernels import loading
-from yolo_kernels.ops import dispatch
+from yolo_kernels.runtime import dispatch
 
 HAS_GPU = torch.cuda.is_available()
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)

@@ -17,9 +17,9 @@ from triton.runtime.jit import JITFunction
 
 from tests.support.layers import Arguments, Layer, Part
 from yolo_kernels import ops
+from yolo_kernels.conv.autotune.backend import AutotunedConv
 from yolo_kernels.kernels import devices, loading
-from yolo_kernels.ops import dispatch
-from yolo_kernels.ops.network.tuning import Tuned
+from yolo_kernels.runtime import dispatch
 
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
@@ -60,13 +60,15 @@ def pooled(op, x):
 
 
 def trained(layer, size=(16, 160, 160), dtype=torch.float16):
-    given, convolver = Arguments(layer, size, dtype, "meta"), Tuned(loading.triton().kernels)
-    _, joined = convolver.convolve_and_measure(*given.training())
+    given, convolver = Arguments(layer, size, dtype, "meta"), AutotunedConv(loading.triton().kernels)
+    _, joined = convolver.convolve_with_stats(*given.training())
     convolver.convolve_backward(*given.backward(joined))
 
 
 def inferred(layer, dtype=torch.float16):
-    Tuned(loading.triton().kernels).convolve(*Arguments(layer, (32, 40, 40), dtype, "meta").inference())
+    AutotunedConv(loading.triton().kernels).convolve(
+        *Arguments(layer, (32, 40, 40), dtype, "meta").inference()
+    )
 
 
 def in_full_float32():

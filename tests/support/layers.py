@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from yolo_kernels.kernels.arguments import Normalization, RunningStatistics
-from yolo_kernels.kernels.convolver import Geometry, Incoming, Operand, Outgoing, Result, Statistics
+from yolo_kernels.kernels.convolver import (
+    Geometry,
+    InputGradRequest,
+    Operand,
+    OutputGrad,
+    OutputGroup,
+    Result,
+)
 from yolo_kernels.reference.batch_norm_act import ACTIVATIONS, activate
 
 
@@ -46,7 +53,7 @@ class Arguments:
         weight = torch.randn(outputs, *self.geometry.kernel, inputs, device=device)
         self.weight = (weight / weight[0].numel() ** 0.5).to(dtype).permute(0, 3, 1, 2)
         self.requests = [
-            Outgoing(self.map(part, own) if part.adds else None, part.act and self.vectors(part, 2))
+            InputGradRequest(self.map(part, own) if part.adds else None, part.act and self.vectors(part, 2))
             if part.needs_gradient
             else None
             for part, own in zip(layer.operands, sizes, strict=True)
@@ -76,7 +83,7 @@ class Arguments:
     def statistics(self):
         counter = functools.partial(torch.zeros, (), dtype=torch.int64, device=self.device)
         return [
-            Statistics(
+            OutputGroup(
                 part.channels, self.norm(part), RunningStatistics(*self.vectors(part, 2), counter(), 0.03)
             )
             for part in self.layer.shares
@@ -86,7 +93,7 @@ class Arguments:
     def incoming(self):
         new, count = functools.partial(self.map, size=self.out_size), torch.Size(self.out_size).numel()
         return [
-            Incoming(
+            OutputGrad(
                 new(part), new(part), self.norm(part), *(count / 4 * v for v in self.vectors(part, 2)), count
             )
             for part in self.layer.shares

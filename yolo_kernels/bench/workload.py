@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import models
+from .. import ComputeLoss, models
 from ..ops import reference_only
-from ..patching import ComputeLoss
 from . import upstream
 from .case import Setup
 

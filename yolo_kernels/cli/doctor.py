@@ -9,7 +9,7 @@ from rich.table import Table
 
 from ..bench.record import versions
 from ..kernels.loading import Backend
-from ..ops.dispatch import Op
+from ..runtime.dispatch import Op
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .. import models
-from ..ops.nms_arguments import chosen_classes, fraction, whole_number
-from ..patching import freeze
+from .. import freeze, models
+from ..runtime.nms_arguments import chosen_classes, fraction, whole_number
 from .detections import Detections
 from .letterbox import Letterbox
 from .media import MOST_PIXELS, as_viewed, read_picture

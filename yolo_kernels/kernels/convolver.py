@@ -54,7 +54,7 @@ class Result(NamedTuple):
     residual: Tensor | None = None
 
 
-class Statistics(NamedTuple):
+class OutputGroup(NamedTuple):
     """A share in training. With `running`, it is measured as by `batch_norm_forward` with no `out`."""
 
     channels: int
@@ -62,7 +62,7 @@ class Statistics(NamedTuple):
     running: RunningStatistics | None
 
 
-class Incoming(NamedTuple):
+class OutputGrad(NamedTuple):
     """A share in the backward pass. The fields are `batch_norm_backward`'s, with the sums already taken."""
 
     x: Tensor
@@ -73,7 +73,7 @@ class Incoming(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-class Outgoing(NamedTuple):
+class InputGradRequest(NamedTuple):
     """A request for an operand's gradient: at its activation's output, in the shape of its `x`."""
 
     addend: Tensor | None = None
@@ -82,13 +82,13 @@ class Outgoing(NamedTuple):
     """To fill with the float32 gradients of the weight and bias of the operand's `norm`."""
 
 
-class Convolver(Protocol):
+class ConvBackend(Protocol):
     def convolve(
         self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, results: Sequence[Result]
     ) -> None: ...
 
-    def convolve_and_measure(
-        self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, shares: Sequence[Statistics]
+    def convolve_with_stats(
+        self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, shares: Sequence[OutputGroup]
     ) -> tuple[Tensor, Tensor | None]:
         """The bare convolution, and its whole input as one map if that had to be written out."""
 
@@ -98,11 +98,11 @@ class Convolver(Protocol):
         joined: Tensor | None,
         weight: Tensor,
         geometry: Geometry,
-        shares: Sequence[Incoming],
-        requests: Sequence[Outgoing | None],
+        shares: Sequence[OutputGrad],
+        requests: Sequence[InputGradRequest | None],
         needs_weight: bool,
     ) -> tuple[list[Tensor | None], Tensor | None]:
         """Each operand's gradient, and the weight's in any floating-point dtype and layout.
 
-        `joined` is what `convolve_and_measure` wrote out, if it was kept.
+        `joined` is what `convolve_with_stats` wrote out, if it was kept.
         """

@@ -1,8 +1,10 @@
 """The fused ops. Each checks its arguments, picks a back end, allocates, and has a hand-derived backward."""
 
+from ..conv.autotune.backend import use_convolutions
 from ..reference.build_targets import Matches
 from ..reference.detection_loss import LossOptions
 from ..reference.nms import PaddedBoxes
+from ..runtime.dispatch import reference_only
 from . import registered
 from .batch_norm_act import batch_norm_act
 from .box_iou import box_iou
@@ -10,9 +12,7 @@ from .build_targets import build_targets
 from .conv_bn_act import conv_bn_act
 from .decode import decode
 from .detection_loss import detection_loss
-from .dispatch import reference_only
 from .head_loss import head_loss
-from .network.tuning import use_convolutions
 from .nms import nms, nms_from_logits
 from .pool import spp_pool, sppf_pool
 

@@ -9,12 +9,12 @@ from ..kernels import loading
 from ..kernels.arguments import Normalization
 from ..reference import batch_norm_act as reference
 from ..reference.synchronization import update_running
-from .checks import check_feature_map, check_first_order
-from .dispatch import Op, sample_values, takes_registered_op, with_gradients
-from .layout import conform, prefers_channels_last
-from .normalization import Block, check_block, empty_sums, for_kernels, values_per_channel
-from .saving import save, saved
-from .synchronization import Synchronized
+from ..runtime.checks import check_feature_map, check_first_order
+from ..runtime.dispatch import Op, sample_values, takes_registered_op, with_gradients
+from ..runtime.layout import conform, prefers_channels_last
+from ..runtime.normalization import NormActArgs, check_block, empty_sums, for_kernels, values_per_channel
+from ..runtime.saving import save, saved
+from ..runtime.sync_batch_norm import Synchronized
 
 
 def batch_norm_act(
@@ -42,10 +42,10 @@ def batch_norm_act(
     if not training and running_mean is None:
         raise ValueError("running_mean and running_var are needed when training is False")
     settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
-    return run_block(x, Block(running_mean, running_var, weight, bias, *settings), owns_x=False)
+    return run_block(x, NormActArgs(running_mean, running_var, weight, bias, *settings), owns_x=False)
 
 
-def run_block(x: Tensor, block: Block, owns_x: bool) -> Tensor:
+def run_block(x: Tensor, block: NormActArgs, owns_x: bool) -> Tensor:
     """With `owns_x`, the result may overwrite `x`."""
     check_feature_map("x", x)
     is_synchronized = block.training and block.process_group is not None
@@ -73,7 +73,7 @@ def run_block(x: Tensor, block: Block, owns_x: bool) -> Tensor:
     return out
 
 
-def _run_registered(x: Tensor, block: Block) -> Tensor:
+def _run_registered(x: Tensor, block: NormActArgs) -> Tensor:
     """The running statistics are updated here, in operators that the compiler fuses."""
     running_mean, running_var, weight, bias, training, momentum, eps, act, slope, residual, counter, _ = block
     given = (None, None) if training else (running_mean, running_var)
@@ -89,7 +89,7 @@ def _run_registered(x: Tensor, block: Block) -> Tensor:
 
 
 def _forward(
-    x: Tensor, out: Tensor, channels_last: bool, kernels: Any, block: Block, for_backward: bool = False
+    x: Tensor, out: Tensor, channels_last: bool, kernels: Any, block: NormActArgs, for_backward: bool = False
 ) -> Normalization:
     norm, running = for_kernels(block, x.shape[1], x.device, for_backward)
     residual = None if block.residual is None else conform(block.residual, channels_last)
@@ -107,7 +107,7 @@ class BatchNormAct(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        call: tuple[Any, Block],
+        call: tuple[Any, NormActArgs],
     ) -> Tensor:
         kernels, block = call
         channels_last = prefers_channels_last(x)

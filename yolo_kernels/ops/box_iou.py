@@ -8,9 +8,9 @@ from torch import Tensor
 from ..kernels import loading
 from ..kernels.devices import launch
 from ..reference import box_iou as reference
-from .checks import check_first_order, check_floating, index_of
-from .dispatch import Op, sample_values, with_gradients
-from .saving import save, saved
+from ..runtime.checks import check_first_order, check_floating, index_of
+from ..runtime.dispatch import Op, sample_values, with_gradients
+from ..runtime.saving import save, saved
 
 
 def box_iou(a: Tensor, b: Tensor, kind: str = "ciou", fmt: str = "xywh") -> Tensor:

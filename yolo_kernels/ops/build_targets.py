@@ -11,8 +11,8 @@ from ..kernels.arguments import MatchRule
 from ..kernels.devices import launch
 from ..reference import build_targets as reference
 from ..reference.build_targets import Matches
-from .dispatch import Op, sample_values, takes_registered_op
-from .target_checks import check_rows, check_shapes, readable, status_for
+from ..runtime.dispatch import Op, sample_values, takes_registered_op
+from ..runtime.target_checks import check_rows, check_shapes, readable, status_for
 
 _LARGEST_INDEX = 2**24  # float32 holds every whole number up to here
 

@@ -6,17 +6,17 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..conv.autotune.backend import forced_choice
 from ..kernels.convolver import Geometry
+from ..plan.bind import job_for, runs_in_float32
+from ..plan.ir import Builder, Plan
+from ..plan.params import ConvParams
+from ..plan.run import run
+from ..runtime.checks import check_feature_map
+from ..runtime.dispatch import is_traced
+from ..runtime.layout import prefers_channels_last
+from ..runtime.normalization import NormActArgs
 from .batch_norm_act import OP, run_block
-from .checks import check_feature_map
-from .dispatch import is_traced
-from .layout import prefers_channels_last
-from .network.job import job_for, runs_in_float32
-from .network.plan import Builder, Plan
-from .network.running import run
-from .network.tuning import forced_choice
-from .network.units import Unit
-from .normalization import Block
 
 _LEAST_PRODUCTS = 2**21
 _LEAST_GPU_ELEMENTS = 2**23  # with fewer, the host and not the memory should bound a block
@@ -57,7 +57,7 @@ def conv_bn_act(
         steps = (dilation, dilation) if isinstance(dilation, int) else dilation
         padding = tuple((d * (k - 1) + 1) // 2 for k, d in zip(conv_weight.shape[2:], steps, strict=True))
     settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
-    unit = Unit(conv_weight, Block(running_mean, running_var, weight, bias, *settings))
+    unit = ConvParams(conv_weight, NormActArgs(running_mean, running_var, weight, bias, *settings))
     return run_unit(x, unit, (stride, padding, dilation, groups))
 
 
@@ -88,12 +88,12 @@ def _gains_by_plan(x: Tensor, weight: Tensor, groups: int) -> bool:
         if weight.shape[2:] == (1, 1) and not prefers_channels_last(x):
             return False  # it would gain no more than the transpositions cost
         return runs_in_float32(x) and x.numel() * weight.numel() >= _LEAST_PRODUCTS * x.shape[1]
-    if not (hasattr(kernels, "convolve_and_measure") and prefers_channels_last(x)):
+    if not (hasattr(kernels, "convolve_with_stats") and prefers_channels_last(x)):
         return False
     return not x.is_cuda or x.numel() >= _LEAST_GPU_ELEMENTS or forced_choice() == "triton"
 
 
-def run_unit(x: Tensor, unit: Unit, settings: Settings) -> Tensor:
+def run_unit(x: Tensor, unit: ConvParams, settings: Settings) -> Tensor:
     if _gains_by_plan(x, unit.weight, settings[3]) and (geometry := geometry_of(unit.weight, settings)):
         inputs = [x] if unit.block.residual is None else [x, unit.block.residual]
         job = job_for(_plan(geometry, len(inputs) > 1), [unit], inputs)

@@ -10,10 +10,10 @@ from ..kernels import loading
 from ..kernels.arguments import MAX_LEVELS
 from ..kernels.devices import launch
 from ..reference import decode as reference
-from .checks import check_first_order, check_floating
-from .dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
-from .saving import save, saved
-from .target_checks import INDEX_LIMIT, readable
+from ..runtime.checks import check_first_order, check_floating
+from ..runtime.dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
+from ..runtime.saving import save, saved
+from ..runtime.target_checks import INDEX_LIMIT, readable
 
 _MOST_CHANNELS = 2**24  # kernels number a tile's logits in 32 bits, and NMS returns classes as float32
 

@@ -11,9 +11,8 @@ from ..kernels.devices import constant, launch
 from ..reference import detection_loss as reference
 from ..reference.box_iou import KINDS
 from ..reference.detection_loss import LossOptions
-from .build_targets import sample_targets
-from .checks import check_first_order, check_floating, index_of
-from .dispatch import (
+from ..runtime.checks import check_first_order, check_floating, index_of
+from ..runtime.dispatch import (
     KERNEL_DTYPES,
     Op,
     constant_when_compiled,
@@ -21,8 +20,9 @@ from .dispatch import (
     takes_registered_op,
     with_gradients,
 )
-from .saving import save, saved
-from .target_checks import INDEX_LIMIT, check_rows, check_shapes, readable, status_for
+from ..runtime.saving import save, saved
+from ..runtime.target_checks import INDEX_LIMIT, check_rows, check_shapes, readable, status_for
+from .build_targets import sample_targets
 
 
 def default_balance(levels: int) -> list[float]:

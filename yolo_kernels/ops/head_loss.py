@@ -10,13 +10,13 @@ from ..kernels import loading
 from ..kernels.devices import launch
 from ..reference.detection_loss import LossOptions
 from ..reference.head_loss import head_logits
+from ..runtime.checks import check_feature_map, check_first_order, check_floating
+from ..runtime.dispatch import Op, is_traced, sample_values, with_gradients
+from ..runtime.layout import conform, empty_map, prefers_channels_last
+from ..runtime.saving import saved
+from ..runtime.target_checks import INDEX_LIMIT, check_shapes, readable
 from .build_targets import sample_targets
-from .checks import check_feature_map, check_first_order, check_floating
 from .detection_loss import balance_tensor, detection_loss, kernel_settings, run_forward
-from .dispatch import Op, is_traced, sample_values, with_gradients
-from .layout import conform, empty_map, prefers_channels_last
-from .saving import saved
-from .target_checks import INDEX_LIMIT, check_shapes, readable
 
 
 def head_loss(

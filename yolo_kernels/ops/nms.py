@@ -10,11 +10,18 @@ from ..kernels import loading
 from ..kernels.devices import launch
 from ..reference import nms as reference
 from ..reference.nms import MOST_CANDIDATES, NmsOptions, PaddedBoxes
-from .checks import check_floating
+from ..runtime.checks import check_floating
+from ..runtime.dispatch import Op, is_compiled, is_traced, sample_values
+from ..runtime.nms_arguments import (
+    Classes,
+    check_label_classes,
+    class_mask,
+    fraction,
+    label_rows,
+    whole_number,
+)
+from ..runtime.target_checks import INDEX_LIMIT, readable
 from .decode import check_levels, check_size, evenly_spaced, sample_levels
-from .dispatch import Op, is_compiled, is_traced, sample_values
-from .nms_arguments import Classes, check_label_classes, class_mask, fraction, label_rows, whole_number
-from .target_checks import INDEX_LIMIT, readable
 
 
 class _Source(NamedTuple):

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.arguments import POOL_CHANNEL_BLOCK, POOL_LARGEST_KERNEL
+from ..kernels.arguments import POOL_LARGEST_KERNEL
 from ..reference import pool as reference
-from .checks import check_feature_map, check_first_order
-from .dispatch import Op, sample_values, takes_registered_op, with_gradients
-from .layout import conform, empty_map, prefers_channels_last
-from .saving import save, saved
+from ..runtime.checks import check_feature_map, check_first_order
+from ..runtime.dispatch import Op, sample_values, takes_registered_op, with_gradients
+from ..runtime.layout import conform, empty_map, prefers_channels_last
+from ..runtime.pooling import empty_positions, pooled
+from ..runtime.saving import save, saved
 
 
 def sppf_pool(x: Tensor, kernel_size: int = 5, repeats: int = 3) -> Tensor:
@@ -43,25 +44,6 @@ def _pool(x: Tensor, sizes: tuple[int, ...], chained: bool) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return Pool.apply(x, kernels, sizes, chained)
     return pooled(x, None, kernels, prefers_channels_last(x), sizes, chained)
-
-
-def empty_positions(x: Tensor, pools: int) -> Tensor:
-    images, channels, height, width = x.shape
-    padded = channels + -channels % POOL_CHANNEL_BLOCK
-    return x.new_empty(pools * images * padded * height * width, dtype=torch.uint8)
-
-
-def pooled(
-    x: Tensor,
-    positions: Tensor | None,
-    kernels: Any,
-    channels_last: bool,
-    sizes: tuple[int, ...],
-    chained: bool,
-) -> Tensor:
-    out = empty_map(x, x.shape[1] * (1 + len(sizes)), channels_last)
-    kernels.pool_forward(conform(x, channels_last), out, positions, channels_last, sizes, chained)
-    return out
 
 
 class Pool(torch.autograd.Function):

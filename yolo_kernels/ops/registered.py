@@ -14,10 +14,10 @@ from torch.library import custom_op
 from ..kernels.arguments import MatchRule, Normalization, RunningStatistics
 from ..kernels.devices import launch
 from ..reference.build_targets import Matches, allocate_matches
+from ..runtime.dispatch import KERNEL_DTYPES, Op
+from ..runtime.layout import conform, empty_map, prefers_channels_last
 from .build_targets import fill_matches
 from .detection_loss import cells_of, empty_workspace, fill_loss
-from .dispatch import KERNEL_DTYPES, Op
-from .layout import conform, empty_map, prefers_channels_last
 from .pool import empty_positions
 
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from .. import ops
 from ..kernels.arguments import POOL_LARGEST_KERNEL
 from ..ops.conv_bn_act import Settings, run_unit
-from ..ops.network.units import Unit
-from ..ops.normalization import Block
+from ..plan.params import ConvParams
+from ..runtime.normalization import NormActArgs
 from .recognition import ABSENT, computes, judged_once
 from .wrapping import Function, forward_of, has_hooks, is_switched_on, original
 
@@ -43,7 +43,7 @@ def _tensor(module: Any, store: dict[str, Any], name: str) -> Any:
     return store[name] if name in store else getattr(module, name)
 
 
-def _conv_arguments(block: Any, folded: bool) -> tuple[Unit, Settings] | str:
+def _conv_arguments(block: Any, folded: bool) -> tuple[ConvParams, Settings] | str:
     children = block._modules
     conv = children.get("conv")
     if reason := _obstacle("conv", conv, (nn.Conv2d,)) or _obstacle("act", children.get("act"), _ACTIVATIONS):
@@ -56,14 +56,14 @@ def _conv_arguments(block: Any, folded: bool) -> tuple[Unit, Settings] | str:
     return unit if isinstance(unit, str) else (unit, (conv.stride, conv.padding, conv.dilation, conv.groups))
 
 
-def _unit_of(block: Any, folded: bool) -> Unit | str:
+def _unit_of(block: Any, folded: bool) -> ConvParams | str:
     children = block._modules
     conv, act = children["conv"], children["act"]
     conv_weight = _tensor(conv, conv._parameters, "weight")
     conv_bias = _tensor(conv, conv._parameters, "bias")
     activation = _ACTIVATIONS[type(act)], act.__dict__.get("negative_slope", 0.0)
     if folded:
-        return Unit(conv_weight, Block(None, None, None, conv_bias, False, 0.0, 0.0, *activation))
+        return ConvParams(conv_weight, NormActArgs(None, None, None, conv_bias, False, 0.0, 0.0, *activation))
 
     bn = children["bn"]
     if conv_bias is not None:
@@ -82,10 +82,10 @@ def _unit_of(block: Any, folded: bool) -> Unit | str:
         group = group if dist.get_world_size(group) > 1 else None
     tensors = mean, variance, _tensor(bn, parameters, "weight"), _tensor(bn, parameters, "bias")
     scalars = bool(bn.training) or mean is None, bn.momentum, bn.eps
-    return Unit(conv_weight, Block(*tensors, *scalars, *activation, None, counter, group))
+    return ConvParams(conv_weight, NormActArgs(*tensors, *scalars, *activation, None, counter, group))
 
 
-def _run_conv(_: nn.Module, x: Tensor, arguments: tuple[Unit, Settings]) -> Tensor:
+def _run_conv(_: nn.Module, x: Tensor, arguments: tuple[ConvParams, Settings]) -> Tensor:
     return run_unit(x, *arguments)
 
 
@@ -95,7 +95,7 @@ def conv_arguments_of(block: nn.Module) -> Any:
     return fusion.arguments(block) if fusion is not None and fusion.run is _run_conv else None
 
 
-def unit_reader(block: nn.Module) -> Callable[[], Unit | str]:
+def unit_reader(block: nn.Module) -> Callable[[], ConvParams | str]:
     """Reads a fusable Conv's current tensors, for as long as a `Snapshot` of it holds."""
     return functools.partial(_unit_of, block, fusion_of(forward_of(block)) is _FOLDED_CONV)
 
@@ -119,7 +119,7 @@ def _bottleneck_arguments(block: Any) -> Any:
 
 def _run_bottleneck(block: Any, x: Tensor, arguments: Any) -> Tensor:
     (weight, last), settings = arguments
-    return run_unit(block._modules["cv1"](x), Unit(weight, last._replace(residual=x)), settings)
+    return run_unit(block._modules["cv1"](x), ConvParams(weight, last._replace(residual=x)), settings)
 
 
 def pool_size(name: str, pool: Any) -> int | str:

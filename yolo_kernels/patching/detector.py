@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..ops.dispatch import is_compiled
-from ..ops.layout import prefers_channels_last
-from ..ops.network.job import job_for, runs_in_float32
-from ..ops.network.running import run
+from ..plan.bind import job_for, runs_in_float32
+from ..plan.run import run
+from ..runtime.dispatch import is_compiled
+from ..runtime.layout import prefers_channels_last
 from . import layout
 from .recognition import HARMLESS_NAMES
 from .snapshot import Snapshot

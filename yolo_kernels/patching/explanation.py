@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.dispatch import KERNEL_DTYPES, Op
-from . import detector, head
+from ..families.yolov5 import head
+from ..runtime.dispatch import KERNEL_DTYPES, Op
+from . import detector
 from .blocks import fusion_of
 from .stages import Stage
 from .switching import modules_of

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.dispatch import is_compiled
-from ..ops.network.job import runs_in_float32
+from ..plan.bind import runs_in_float32
+from ..runtime.dispatch import is_compiled
 from .recognition import HARMLESS_NAMES, judged_once, names_in
 from .wrapping import Function, has_hooks, original
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..ops.dispatch import constant_when_compiled
+from ..runtime.dispatch import constant_when_compiled
 
 Function = Callable[..., Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ..ops.network.plan import Builder, Plan
+from ..plan.ir import Builder, Plan
 from .recognition import Function
 from .tracing import Map, Tracer, UntraceableError, value_of
 

@@ -4,7 +4,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from . import detector, head
+from ..families.yolov5 import head
+from . import detector
 from .blocks import fusion_of
 from .wrapping import SWITCH, wrap
 

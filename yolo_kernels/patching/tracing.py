@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..ops.conv_bn_act import geometry_of
-from ..ops.network.plan import Builder, Value
+from ..plan.ir import Builder, Value
 from .blocks import conv_arguments_of, pool_size, unit_reader
 from .layout import BLOCK_NAMES, mentions_only
 from .wrapping import forward_of, has_hooks, original

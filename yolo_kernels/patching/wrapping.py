@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as registry
 
-from ..ops.dispatch import is_compiled, is_traced
+from ..runtime.dispatch import is_compiled, is_traced
 
 SWITCH = "_yolo_kernels_patched"
 

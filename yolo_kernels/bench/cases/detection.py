@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import ops
+from ... import ops, patch, unpatch
+from ...families.yolov5.head import logit_views
 from ...models import Detect
 from ...ops.nms import non_max_suppression
-from ...patching import patch, unpatch
-from ...patching.head import logit_views
 from .. import scenes, upstream
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..workload import skeleton

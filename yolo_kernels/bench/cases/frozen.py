@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.graphs import Graphs
-from ...patching import freeze
+from ... import freeze
+from ...cuda_graphs.inference import Graphs
 from ..case import Case, Contest, Setup, shape_label, tolerance_for
 from ..runtimes import runtimes
 from ..workload import skeleton

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import models, ops
-from ...patching import ComputeLoss, patch
+from ... import ComputeLoss, models, ops, patch
 from .. import upstream
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..workload import TARGETS_PER_IMAGE, random_targets, stock_loss

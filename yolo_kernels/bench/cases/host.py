@@ -12,10 +12,9 @@ from unittest import mock
 import torch
 from torch import nn
 
-from ... import models
+from ... import models, patch
 from ...kernels import loading
-from ...ops import dispatch
-from ...patching import patch
+from ...runtime import dispatch
 from ..case import Case, Contest, Run, Setup
 
 

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import models, ops
-from ...patching import patch
+from ... import models, ops, patch
 from ...reference.pool import pool
 from ..case import Case, Contest, Run, Setup, shape_label, tolerance_for
 from ..workload import normalized_shapes

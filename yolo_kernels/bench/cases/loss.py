@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import ops
-from ...patching import ComputeLoss
+from ... import ComputeLoss, ops
 from ...reference import box_iou, build_targets
 from .. import upstream
 from ..case import Case, Contest, Run, Setup, tolerance_for

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from ...patching import ComputeLoss, patch
+from ... import ComputeLoss, patch
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..memory import saved_bytes
 from ..workload import random_targets, skeleton, stock_loss

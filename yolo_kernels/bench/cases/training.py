@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...kernels.capture import can_capture
-from ...patching import ComputeLoss, graphed, patch
+from ... import ComputeLoss, graphed, patch
+from ...cuda_graphs.pool import can_capture
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..workload import random_targets, skeleton, stock_loss
 

@@ -1,11 +1,11 @@
 """The Triton back end. Importing it imports Triton, so only `loading.triton` does."""
 
 from .batch_norm_act import batch_norm_backward, batch_norm_forward
-from .convolution import (
+from .conv.launchers import (
     backward_strategies,
     convolve,
-    convolve_and_measure,
     convolve_backward,
+    convolve_with_stats,
     fingerprint,
     forward_strategies,
     supports,
@@ -17,8 +17,8 @@ __all__ = [
     "batch_norm_backward",
     "batch_norm_forward",
     "convolve",
-    "convolve_and_measure",
     "convolve_backward",
+    "convolve_with_stats",
     "fingerprint",
     "forward_strategies",
     "pool_backward",

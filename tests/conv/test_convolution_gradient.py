@@ -1,0 +1,253 @@
+"""The CPU's convolver in training, against autograd in float64."""
+
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.backends import running_on, threads
+from tests.support.tensors import arrange, assert_same_bits, exact
+from yolo_kernels.conv.aten import AtenConv
+from yolo_kernels.kernels import loading
+from yolo_kernels.kernels.arguments import Normalization, RunningStatistics
+from yolo_kernels.kernels.convolver import Geometry, InputGradRequest, Operand, OutputGrad, OutputGroup
+from yolo_kernels.ops.batch_norm_act import OP
+from yolo_kernels.plan.bind import convolver_for
+from yolo_kernels.reference.batch_norm_act import ACTIVATIONS, batch_norm_act
+from yolo_kernels.runtime.normalization import empty_sums, values_per_channel
+
+GEOMETRIES = {
+    "1x1": Geometry((1, 1), (1, 1), (0, 0)),
+    "3x3": Geometry((3, 3), (1, 1), (1, 1)),
+    "3x3-stride-2": Geometry((3, 3), (2, 2), (1, 1)),
+    "stem": Geometry((6, 6), (2, 2), (2, 2)),
+}
+EACH_GEOMETRY = pytest.mark.parametrize("kind", GEOMETRIES)
+EPSILON, SLOPE = 1e-3, 0.1
+
+
+@pytest.fixture(params=loading.INSTRUCTION_SETS)
+def kernels(request):
+    with running_on(request.param):
+        yield OP.kernels(torch.empty(0))
+
+
+def normalization(channels, act):
+    weight, variance = torch.rand(2, channels) + 0.5
+    return Normalization(weight, *torch.randn(2, channels), variance, EPSILON, ACTIVATIONS.index(act), SLOPE)
+
+
+def leaves(norm):
+    return [exact(tensor).requires_grad_() for tensor in norm[:2]]
+
+
+def applied(x, norm, affine, training):
+    statistics = (None, None) if training else map(exact, norm[2:4])
+    return batch_norm_act(x, *statistics, *affine, training, 0, EPSILON, ACTIVATIONS[norm.activation], SLOPE)
+
+
+class Layer(NamedTuple):
+    geometry: Geometry
+    operands: list[Operand]
+    requests: list[InputGradRequest | None]
+    weight: torch.Tensor
+    norms: list[Normalization]
+    grad_outs: list[torch.Tensor]
+    training: bool = True
+    needs_weight: bool = True
+
+    def run(self, kernels, convolver=convolver_for):
+        convolver, widths = convolver(kernels), [x.shape[1] for x in self.grad_outs]
+        running = RunningStatistics(None, None, None, 0) if self.training else None
+        norms = [norm._replace(mean=norm.mean.clone(), variance=norm.variance.clone()) for norm in self.norms]
+        measured = [OutputGroup(width, norm, running) for width, norm in zip(widths, norms, strict=True)]
+        convolved, joined = convolver.convolve_with_stats(self.operands, self.weight, self.geometry, measured)
+        results, shares, requests = {"convolved": convolved}, [], []
+        for i, (x, grad_out) in enumerate(zip(convolved.split(widths, 1), self.grad_outs, strict=True)):
+            kernels.batch_norm_backward(x, grad_out, None, True, norms[i], True, *(sums := empty_sums(x)), 0)
+            shares.append(OutputGrad(x, grad_out, norms[i], *sums, self.training * values_per_channel(x)))
+            if self.training:
+                results[f"statistics {i}"] = torch.stack(norms[i][2:4])
+        for (x, norm, _), request in zip(self.operands, self.requests, strict=True):
+            requests.append(request and request._replace(sums=norm and empty_sums(x)))
+        gradients, results["weight"] = convolver.convolve_backward(
+            self.operands, joined, self.weight, self.geometry, shares, requests, self.needs_weight
+        )
+        for i, (gradient, request) in enumerate(zip(gradients, requests, strict=True)):
+            results[f"operand {i}"] = gradient
+            results[f"sums {i}"] = torch.stack(request.sums) if request and request.sums else None
+        return {name: result for name, result in results.items() if result is not None}
+
+    def expected(self):
+        affines = [norm and leaves(norm) for _, norm, _ in self.operands]
+        inputs = [
+            applied(exact(x), norm, affine, False) if norm else exact(x).requires_grad_()
+            for (x, norm, _), affine in zip(self.operands, affines, strict=True)
+        ]
+        enlarged = [
+            F.interpolate(x, None, scale) for x, (*_, scale) in zip(inputs, self.operands, strict=True)
+        ]
+        weight = exact(self.weight).requires_grad_()
+        convolved = F.conv2d(torch.cat(enlarged, 1), weight, None, *self.geometry[1:])
+        results, loss = {"convolved": convolved}, 0
+        for i, x in enumerate(convolved.split([x.shape[1] for x in self.grad_outs], 1)):
+            loss += (
+                applied(x, self.norms[i], leaves(self.norms[i]), self.training) * self.grad_outs[i]
+            ).sum()
+            if self.training:
+                results[f"statistics {i}"] = torch.stack(torch.var_mean(x, (0, 2, 3), correction=0)[::-1])
+        for x, request in zip(inputs, self.requests, strict=True):
+            x.retain_grad()
+            if request and request.addend is not None:
+                loss += (x * request.addend).sum()
+        loss.backward()
+        results["weight"] = weight.grad if self.needs_weight else None
+        for i, (x, affine, request) in enumerate(zip(inputs, affines, self.requests, strict=True)):
+            results[f"operand {i}"] = x.grad if request else None
+            results[f"sums {i}"] = torch.stack([leaf.grad for leaf in affine]) if request and affine else None
+        return {name: result.detach() for name, result in results.items() if result is not None}
+
+
+def layer(kind, images, size, inputs, outputs, scales=None, act="silu"):
+    """Every map is a slice of a wider one, between NaNs."""
+
+    def random_map(channels, height, width):
+        return arrange(torch.randn(images, channels, height, width), "channels_last_slice")
+
+    geometry, operands = GEOMETRIES[kind], []
+    for channels, scale in zip(inputs, scales or [1] * len(inputs), strict=True):
+        x = random_map(channels, size[0] // scale, size[1] // scale)
+        operands.append(Operand(x, normalization(channels, act), scale))
+    requests = [
+        None if kind == "stem" else InputGradRequest(random_map(*x.shape[1:])) for x, _, _ in operands
+    ]
+    weight = torch.randn(sum(outputs), sum(inputs), *geometry.kernel)
+    norms = [normalization(channels, act) for channels in outputs]
+    grad_outs = [random_map(channels, *geometry.output_size(*size)) for channels in outputs]
+    return Layer(geometry, operands, requests, weight / weight[0].numel() ** 0.5, norms, grad_outs)
+
+
+def random_layer(kind, seed):
+    pick = random.Random(seed)
+
+    def widths(most):
+        return [
+            min(most, pick.choice([16, 32, 80, *pick.sample(range(1, 40), 3)]))
+            for _ in range(pick.randint(1, 2))
+        ]
+
+    inputs = [pick.randint(1, 4) for _ in range(pick.randint(1, 2))] if kind == "stem" else widths(80)
+    scale = pick.choice([1, 1, 2, 3]) if kind == "1x1" else 1
+    size = [scale * pick.randint(1 + (kind == "stem"), pick.choice([3, 24 // scale])) for _ in range(2)]
+    scales, act = [pick.choice([1, scale]) for _ in inputs], pick.choice([*ACTIVATIONS, "silu", "silu"])
+    case = layer(kind, pick.randint(1, 3), size, inputs, widths(48), scales, act)
+    requests = [request and pick.choice([request, InputGradRequest(), None]) for request in case.requests]
+    return case._replace(
+        operands=[operand._replace(norm=pick.choice([operand.norm, None])) for operand in case.operands],
+        requests=requests,
+        weight=arrange(case.weight, pick.choice(["planar", "channels_last", "transposed"])),
+        training=pick.random() < 0.7 and values_per_channel(case.grad_outs[0]) > 8,
+        needs_weight=pick.random() < 0.7 or not any(requests),
+    )
+
+
+def errors(results, expected):
+    assert results.keys() == expected.keys()
+    return {
+        name: ((results[name] - value).norm() / value.norm().clamp(1e-3)).item()
+        for name, value in expected.items()
+    }
+
+
+def check(case, kernels):
+    kernels.calls.clear()
+    found = errors(results := case.run(kernels), case.expected())
+    assert "convolution_gradients" in kernels.calls
+    assert all(error < 1e-5 for error in found.values()), found
+    return results
+
+
+@EACH_GEOMETRY
+def test_random_layers(kernels, kind):
+    for seed in range(25):
+        check(random_layer(kind, seed), kernels)
+
+
+LARGE = {
+    "parts and a measured output": ("1x1", 3, (52, 44), [9, 12], [5, 6], [2, 1]),
+    "slices": ("1x1", 1, (13, 20), [470], [390]),
+    "chunks of a 1x1": ("1x1", 1, (6, 7), [70], [200]),
+    "chunks and pieces": ("3x3", 1, (3, 5), [120], [260]),
+    "parts that start inside an image": ("3x3", 3, (90, 66), [18], [9]),
+    "parts at stride 2": ("3x3-stride-2", 1, (263, 130), [5, 3], [7]),
+    "parts of a stem": ("stem", 2, (140, 134), [3], [10]),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_work_that_is_split_gives_the_same_bits_on_any_number_of_threads(kernels, name):
+    case, results = layer(*LARGE[name]), []
+    for count in (1, 2, 7):
+        with threads(count):
+            results.append(check(case, kernels) if count == 1 else case.run(kernels))
+    assert_same_bits(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize("size", [(8, 10), (9, 37)])
+def test_an_image_with_its_colours_interleaved(kernels, size):
+    image = torch.rand(2, 3, *size).contiguous(memory_format=torch.channels_last)
+    check(layer("stem", 2, size, [3], [8])._replace(operands=[Operand(image)]), kernels)
+
+
+@pytest.mark.parametrize("size", [20, 60])
+def test_statistics_of_a_large_mean_and_of_one_share_alone(kernels, size):
+    x = arrange(torch.randn(2, 4, size, size) + 1000, "channels_last")
+    x[0, :, 0, 0] = 900
+    frozen, norm = normalization(3, "silu"), normalization(18, "silu")
+    before, counter = torch.stack(frozen[2:4]), torch.tensor(4)
+    running = RunningStatistics(torch.zeros(18), torch.ones(18), counter, 0.25)
+    shares = [OutputGroup(3, frozen, None), OutputGroup(18, norm, running)]
+    out, _ = convolver_for(kernels).convolve_with_stats(
+        [Operand(x)], torch.rand(21, 4, 1, 1), GEOMETRIES["1x1"], shares
+    )
+    values = exact(out[:, 3:]).transpose(0, 1).flatten(1)
+    expected = values.mean(1), values.var(1, correction=0), values.mean(1) / 4, 0.75 + values.var(1) / 4
+    torch.testing.assert_close((*norm[2:4], *running[:2]), expected, check_dtype=False, rtol=1e-5, atol=0)
+    assert counter == 5 and torch.equal(torch.stack(frozen[2:4]), before)
+    assert "convolve_with_statistics" in kernels.calls
+
+
+@EACH_GEOMETRY
+def test_as_accurate_as_the_library_within_a_small_factor(kind):
+    case, kernels = layer(kind, 2, (48, 48), [3 if kind == "stem" else 64], [64]), loading.cpu().kernels
+    expected = case.expected()
+    ours, library = (
+        errors(case.run(kernels, convolver), expected) for convolver in (convolver_for, AtenConv)
+    )
+    assert all(ours[name] < 6 * max(error, 2e-7) for name, error in library.items()), (ours, library)
+
+
+@EACH_GEOMETRY
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("source", ["operand", "weight", "gradient"])
+def test_values_that_are_not_finite_reach_the_gradients(kernels, kind, source, value):
+    case = layer(kind, 2, (10, 10), [3], [5])._replace(training=False)
+    {"operand": case.operands[0].x, "weight": case.weight, "gradient": case.grad_outs[0]}[source][
+        1, 2, -1, -1
+    ] = value
+    results, expected = case.run(kernels), case.expected()
+    assert not expected["weight"].isfinite().all()
+    for name, exact_result in expected.items():
+        assert not (results[name].isfinite() & ~exact_result.isfinite()).any(), name
+
+
+@pytest.mark.parametrize("change", [{"padding": (0, 1)}, {"stride": (1, 2)}, {"dilation": (2, 2)}])
+def test_other_geometries_fall_to_the_library(kernels, change):
+    case = layer("3x3", 2, (9, 11), [5, 4], [6])
+    geometry = case.geometry._replace(**change)
+    grad_out = arrange(torch.randn(2, 6, *geometry.output_size(9, 11)), "channels_last")
+    case = case._replace(geometry=geometry, grad_outs=[grad_out])
+    assert max(errors(case.run(kernels), case.expected()).values()) < 1e-5
+    assert "convolution_gradients" not in kernels.calls

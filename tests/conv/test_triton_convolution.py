@@ -1,0 +1,283 @@
+"""The Triton convolver against float64, with each of its strategies."""
+
+import pytest
+import torch
+
+from tests.support import layers
+from tests.support.backends import GPU, interpreted
+from tests.support.layers import Arguments, Layer, Part
+from tests.support.tensors import DTYPES, assert_rounded, assert_same_bits
+from yolo_kernels.kernels import devices, loading
+from yolo_kernels.kernels.convolver import Geometry
+
+pytest.importorskip("triton")
+
+IMAGE = Part(3, None, needs_gradient=False)
+LAYERS = {
+    "stem": Layer([IMAGE], [Part(16)], 6, 2),
+    "1x1": Layer([Part(24, adds=True)], [Part(48, adds=True)]),
+    "two shares": Layer([Part(64)], [Part(32, gap=8), Part(32, "hardswish", adds=True)]),
+    "two operands": Layer([Part(24, None, adds=True), Part(24, gap=24)], [Part(80)]),
+    "four operands": Layer(
+        [Part(16, "relu"), Part(8, needs_gradient=False), Part(5, "leaky_relu", gap=1), Part(40, None)],
+        [Part(7, "none", gap=2)],
+    ),
+    "upsampled": Layer([Part(32, scale=2, adds=True), Part(48)], [Part(16), Part(16)]),
+    "wide": Layer([Part(136)], [Part(255)]),
+    "3x3": Layer([Part(24)], [Part(24, adds=True)], 3),
+    "3x3 stride 2": Layer([Part(16, adds=True)], [Part(48)], 3, 2),
+    "wide 3x3": Layer([Part(80, adds=True)], [Part(16)], 3, 2),
+    "3x3 of two": Layer([Part(8), Part(8, None)], [Part(16)], 3),
+    "1x3 stride 1x2": Layer([Part(16)], [Part(16)], (1, 3), (1, 2)),
+    "1x1 stride 2": Layer([Part(16, None, adds=True)], [Part(16)], 1, 2),
+}
+# In the interpreter each layer takes one dtype, in turn. The wide ones need the tiles of half precision.
+CASES = [
+    pytest.param(device, name, dtype, marks=GPU.marks if device == "cuda" else ())
+    for index, name in enumerate(LAYERS)
+    for device, dtype in [
+        ("cpu", torch.float16 if "wide" in name else DTYPES[(index + 1) % 3]),
+        *(("cuda", dtype) for dtype in DTYPES),
+    ]
+]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU.marks)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(device, monkeypatch):
+    """One multiprocessor makes the interpreter's programs loop over tiles, as a GPU's do on large maps."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if device == "cuda":
+        if devices.capability(torch.device(device)) < 80:
+            pytest.skip("this GPU's convolutions are cuDNN's")
+        return loading.triton().kernels
+    monkeypatch.setattr(devices, "multiprocessors", lambda device: 1)
+    return interpreted()
+
+
+def arguments(name, dtype, device, size=None):
+    small = {"stem": (2, 14, 32), "1x1": (3, 14, 14), "wide": (2, 6, 6)}.get(name, (2, 10, 14))
+    # Among millions of values, float32 and float64 would put one on different sides of a kink.
+    large = (2, 30, 32) if name in ("two shares", "four operands") else (5, 158, 192)
+    return Arguments(LAYERS[name], size or (large if device == "cuda" else small), dtype, device)
+
+
+def tried(strategies, device, dtype):
+    """On a GPU each takes seconds to compile, so only float16 gets them all."""
+    return strategies if device == "cpu" or dtype == torch.float16 else strategies[:1]
+
+
+def assert_close(actual, expected, dtype):
+    """A factor that was rounded the other way moves a sum by less than half a unit at full scale.
+
+    Tensor cores cut each step of a float32 sum off, so their error grows with its length.
+    """
+    assert_rounded(actual, expected, slack=max(5e-5 if actual.is_cuda else 1e-5, torch.finfo(dtype).eps / 2))
+
+
+def check_inference(kernels, given, strategy=None):
+    operands, weight, geometry, results = given.inference()
+    for result in results:
+        result.out.fill_(torch.nan)
+    kernels.convolve(*given.inference(), strategy)
+    bare = layers.convolved(operands, weight, geometry).split([result.out.shape[1] for result in results], 1)
+    for y, (out, norm, residual) in zip(bare, results, strict=True):
+        assert_close(out, layers.activated(y, norm) + (0 if residual is None else residual), given.dtype)
+
+
+def check_training(kernels, given, strategy=None):
+    operands, weight, geometry, shares = given.training()
+    before = [running and [tensor.clone() for tensor in running[:3]] for _, _, running in shares]
+    out, joined = kernels.convolve_with_stats(*given.training(), strategy)
+    assert out.is_contiguous(memory_format=torch.channels_last)
+    assert_close(out, layers.convolved(operands, weight, geometry), given.dtype)
+    if joined is not None:
+        assert_rounded(
+            joined, layers.joined(operands, [layers.activated(x, norm) for x, norm, _ in operands])
+        )
+    parts = out.double().split([share.channels for share in shares], 1)
+    for y, (_, norm, running), old in zip(parts, shares, before, strict=True):
+        if running:
+            assert_rounded(norm.mean, y.mean((0, 2, 3)), slack=1e-5)
+            assert_rounded(norm.variance, y.var((0, 2, 3), correction=0), slack=1e-5)
+            assert_rounded(running.mean, old[0].double().lerp(y.mean((0, 2, 3)), 0.03))
+            assert_rounded(running.variance, old[1].double().lerp(y.var((0, 2, 3)), 0.03))
+            assert running.batches == old[2] + 1
+
+
+def check_backward(kernels, given, strategy=None, joined=None, needs_weight=True):
+    for request in given.requests:
+        for vector in (request and request.sums) or ():
+            vector.fill_(torch.nan)
+    maps, grad_weight = kernels.convolve_backward(*given.backward(joined, needs_weight), strategy)
+    *expected, expected_weight = layers.gradients(
+        given.operands, given.weight, given.geometry, given.incoming
+    )
+    if needs_weight:
+        assert_close(grad_weight, expected_weight, given.dtype)
+    else:
+        assert grad_weight is None
+    for actual, exact, request, (x, norm, _) in zip(
+        maps, expected, given.requests, given.operands, strict=True
+    ):
+        if request is None:
+            assert actual is None
+            continue
+        assert_close(actual, exact + (0 if request.addend is None else request.addend), given.dtype)
+        if request.sums:
+            inner = layers.inner_gradient(x, norm, actual)
+            assert_rounded(request.sums[0], (inner * layers.standardized(x, norm)).sum((0, 2, 3)), slack=1e-5)
+            assert_rounded(request.sums[1], inner.sum((0, 2, 3)), slack=1e-5)
+
+
+@pytest.mark.parametrize(("device", "name", "dtype"), CASES, ids=str)
+def test_forward(kernels, device, name, dtype):
+    given = arguments(name, dtype, device)
+    assert kernels.supports(*given.training()[:3])
+    for index, strategy in enumerate(tried(kernels.forward_strategies(*given.training()[:3]), device, dtype)):
+        if device == "cuda" or index == 0:
+            check_inference(kernels, given, strategy)
+        check_training(kernels, given, strategy)
+
+
+@pytest.mark.parametrize(("device", "name", "dtype"), CASES, ids=str)
+def test_backward(kernels, device, name, dtype):
+    given = arguments(name, dtype, device)
+    strategies = kernels.backward_strategies(*given.backward()[:4], given.requests, True)
+    for strategy in tried(strategies, device, dtype):
+        check_backward(kernels, given, strategy)
+
+
+@pytest.mark.parametrize("name", ["3x3 stride 2", "1x1 stride 2"])
+def test_backward_where_the_stride_does_not_divide_the_sides(kernels, device, name):
+    given = arguments(name, torch.float16, device, (2, 7, 9))
+    for strategy in kernels.backward_strategies(*given.backward()[:4], given.requests, True):
+        check_backward(kernels, given, strategy)
+
+
+def check_all(kernels, given):
+    check_inference(kernels, given)
+    check_training(kernels, given)
+    check_backward(kernels, given)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("3x3 stride 2", (2, 7, 5)), ("3x3", (3, 1, 1)), ("stem", (1, 9, 11)), ("upsampled", (2, 2, 2))],
+    ids=str,
+)
+def test_odd_and_tiny_maps(kernels, device, name, size):
+    check_all(kernels, arguments(name, torch.float16, device, size))
+
+
+def test_the_gradient_of_an_image(kernels, device):
+    check_backward(
+        kernels, Arguments(Layer([Part(3, None)], [Part(16)], 6, 2), (1, 8, 6), torch.float16, device)
+    )
+
+
+def test_more_tiles_than_a_grid_has_rows(kernels, device, monkeypatch):
+    monkeypatch.setattr("yolo_kernels.kernels.triton.conv.plans._GRID_HEIGHT", 2)
+    check_inference(kernels, arguments("3x3", torch.float16, device, (1, 17, 19)))
+
+
+def test_a_planar_weight(kernels, device):
+    given = arguments("3x3", torch.float16, device, (1, 5, 6))
+    given.weight = given.weight.contiguous()
+    check_all(kernels, given)
+
+
+def test_constant_statistics_beside_measured_ones(kernels, device):
+    """The first share is in evaluation, and the operand is folded: it has a bias and nothing else."""
+    given = arguments("two shares", torch.float16, device, (2, 5, 6))
+    norm = given.operands[0].norm
+    given.operands = [given.operands[0]._replace(norm=norm._replace(weight=None, mean=None, variance=None))]
+    given.statistics[0] = given.statistics[0]._replace(running=None)
+    given.incoming[0] = given.incoming[0]._replace(grad_weight=None, grad_bias=None, count=0)
+    before = given.statistics[0].norm.mean.clone()
+    check_all(kernels, given)
+    assert_same_bits(given.statistics[0].norm.mean, before)
+
+
+def test_frozen_weights(kernels, device):
+    check_backward(kernels, arguments("two operands", torch.float16, device, (2, 5, 6)), needs_weight=False)
+
+
+def test_backward_reads_what_forward_wrote_out(kernels, device):
+    given = arguments("3x3", torch.float16, device, (2, 5, 6))
+    _, joined = kernels.convolve_with_stats(*given.training())
+    check_backward(kernels, given, joined=joined)
+    _, grad_weight = kernels.convolve_backward(*given.backward(torch.zeros_like(joined)))
+    assert not grad_weight.any()
+
+
+@pytest.mark.parametrize(("name", "width"), [("1x1", 12), ("3x3", 12), ("two operands", 2)])
+def test_offsets_past_int32(kernels, device, name, width):
+    def spread(x):
+        step = 2**31 // (width - 1) // 8 * 8 + 8
+        return x.new_empty_strided(x.shape, (width * step, 1, width * step, step)).copy_(x)
+
+    given = arguments(name, torch.float16, device, (1, 1, width))
+    given.operands[-1] = given.operands[-1]._replace(x=spread(given.operands[-1].x))
+    given.results = [given.results[0]._replace(out=spread(given.results[0].out))]
+    check_all(kernels, given)
+
+
+def test_statistics_do_not_cancel(kernels, device):
+    given = Arguments(Layer([Part(64, None)], [Part(64)]), (3, 14, 14), torch.float32, device)
+    given.operands[0].x.add_(1000)
+    given.weight.abs_()
+    out, _ = kernels.convolve_with_stats(*given.training())
+    variance, mean = torch.var_mean(out.double(), (0, 2, 3), correction=0)
+    assert (mean > 5000 * variance.sqrt()).any()
+    torch.testing.assert_close(given.statistics[0].norm.variance.double(), variance, rtol=1e-3, atol=0)
+
+
+def test_tf32_is_rounded_and_not_cut_off(kernels, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    given = Arguments(Layer([Part(16, None)], [Part(16)]), (1, 4, 4), torch.float32, device)
+    given.weight.copy_(torch.eye(16)[..., None, None])
+    x = given.operands[0].x.fill_(1 + 0.75 * 2**-10)
+    x[0, 0, 0, 0] = torch.tensor(2**31 - 1, dtype=torch.int32).view(torch.float32)  # a GPU's NaN
+    out, _ = kernels.convolve_with_stats(*given.training())
+    assert out[0, :, 0, 0].isnan().all()
+    assert (out[0, :, 1:] == 1 + 2**-10).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("name", ["1x1", "3x3 stride 2"])
+def test_every_run_gives_the_same_bits(kernels, device, name):
+    given = arguments(name, torch.float16, device)
+
+    def results():
+        out, _ = kernels.convolve_with_stats(*given.training())
+        vectors = given.statistics[0].norm.variance, *given.requests[0].sums
+        return out, kernels.convolve_backward(*given.backward()), [vector.clone() for vector in vectors]
+
+    assert_same_bits(results(), results())
+
+
+@pytest.mark.parametrize(
+    "case", ["groups", "dilation", "upsampled 3x3", "empty", "too many pixels", "no tensor cores"]
+)
+def test_what_is_left_to_the_library(case, monkeypatch):
+    kernels = loading.triton().kernels
+    operands, weight, geometry, _ = arguments("3x3", torch.float16, "meta").training()
+    assert kernels.supports(operands, weight, geometry)
+    if case == "no tensor cores":
+        monkeypatch.setattr(devices, "capability", lambda device: 75)
+    elif case in ("groups", "dilation"):
+        geometry = Geometry(*geometry[:3], **{case: 2 if case == "groups" else (2, 2)})
+    elif case == "upsampled 3x3":
+        operands = [operands[0]._replace(scale=2)]
+    else:
+        operands = arguments(
+            "3x3", torch.float16, "meta", (0 if case == "empty" else 1024, 1024, 1024)
+        ).operands
+    assert not kernels.supports(operands, weight, geometry)

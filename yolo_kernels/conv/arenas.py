@@ -1,0 +1,96 @@
+"""Memory that outlasts a call, since fresh pages cost a CPU as much as a small layer does."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SLAB_FLOATS = 8 << 20
+ALIGNMENT = 16  # floats: a cache line
+
+
+def _on_huge_pages(size: int) -> Tensor:
+    """A float32 vector. Only the pages that are written take up memory."""
+    pages = mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(pages, dtype=torch.float32)
+
+
+class WeightArena:
+    """Vectors that last, side by side: most are too small for a huge page of their own."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, device="cpu")
+
+    def take(self, size: int) -> Tensor:
+        if len(self._rest) < size:
+            self._rest = _on_huge_pages(max(size, _SLAB_FLOATS))
+        taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
+        return taken
+
+
+class Workspace:
+    """One call's buffers. Each grows to the largest size that was asked of it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    def take(self, name: Hashable, shape: Sequence[int]) -> Tensor:
+        """A contiguous float32 tensor, which lasts until `name` is next taken."""
+        size = math.prod(shape)
+        if name not in self._buffers or self._buffers[name].numel() < size:
+            self._buffers.pop(name, None)
+            with torch.inference_mode(False):
+                self._buffers[name] = torch.empty(size, dtype=torch.float32, device="cpu")
+        return self._buffers[name][:size].view(shape)
+
+
+class WorkspacePool:
+    """A `Workspace` for each of the calls that run at once. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self._idle: list[Workspace] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkspacePool, ()
+
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[Workspace]:
+        try:
+            memory = self._idle.pop()
+        except IndexError:
+            memory = Workspace()
+        try:
+            yield memory
+        finally:
+            self._idle.append(memory)
+
+
+class OutputPool:
+    """Makes tensors for the caller to keep, and uses one's memory again once nothing refers to it.
+
+    The allocator would return a large result to the system, and the next would pay for every page anew.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[Tensor] = deque(maxlen=1)
+
+    def take(self, shape: Sequence[int]) -> Tensor:
+        """A contiguous float32 tensor."""
+        try:
+            block = self._spare.pop()
+        except IndexError:
+            block = None
+        if block is None or block.shape != shape:
+            block = torch.empty(shape, dtype=torch.float32, device="cpu")
+        loan = block.numpy()  # the storage of the result holds this, and all its views hold the storage
+        weakref.finalize(loan, self._spare.append, block)
+        return torch.from_numpy(loan)

@@ -1,0 +1,1 @@
+"""`freeze`: inference with constant weights."""

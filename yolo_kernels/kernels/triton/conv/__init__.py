@@ -1,0 +1,1 @@
+"""Convolutions as implicit GEMMs, with BatchNorm and activation in the prologue and the epilogue."""

@@ -1,0 +1,171 @@
+"""Several channels-last maps side by side, read and written as one [pixel, channel] tile.
+
+A convolution's operands, and its shares, are such *parts*. Each channel of a tile picks its own part's
+pointer and parameters, so a concatenation costs a few selections and no loop. A kernel takes the parts'
+tensors as a tuple, and everything else about them as compile-time constants.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import triton
+import triton.language as tl
+
+from ..activation import activate, activate_backward
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True)
+class Parts(Generic[Part]):
+    """A constant for each part. Triton would take a tuple apart, named or not, but passes this on whole."""
+
+    members: tuple[Part, ...]
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, index: int) -> Part:
+        return self.members[index]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The channels that one map holds, and the distance between its pixels."""
+
+    start: int
+    stop: int
+    step: int
+    scale: int
+    is_aligned: bool
+    """16 divides its address, and 8 its start and step."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The constants of one part's normalisation. Its tensors are weight, bias, mean and variance."""
+
+    start: int
+    stop: int
+    epsilon: float
+    activation: str
+    negative_slope: float
+
+
+@triton.jit
+def within(channel, PARTS: tl.constexpr, PART: tl.constexpr):
+    return (channel >= PARTS[PART].start) & (channel < PARTS[PART].stop)
+
+
+@triton.constexpr_function
+def _are_several_and_aligned(spans):
+    return len(spans) > 1 and all(span.is_aligned for span in spans.members)
+
+
+@triton.constexpr_function
+def _step_type(spans):
+    return tl.int32 if max(span.step for span in spans.members) < 2**31 else tl.int64
+
+
+@triton.jit
+def addresses(maps, pixel, channel, SPANS: tl.constexpr):
+    """A tile's pointers, and which of its channels some map holds. `pixel` is [pixel, 1] or a whole tile."""
+    base = maps[0] + tl.zeros(channel.shape, tl.int32)
+    start = tl.full(channel.shape, SPANS[0].start, tl.int32)
+    step = tl.full(channel.shape, SPANS[0].step, _step_type(SPANS))
+    present = within(channel, SPANS, 0)
+    for part in tl.static_range(1, len(SPANS)):
+        is_later = channel >= SPANS[part].start
+        base = tl.where(is_later, maps[part], base)
+        start = tl.where(is_later, SPANS[part].start, start)
+        step = tl.where(is_later, SPANS[part].step, step)
+        present |= within(channel, SPANS, part)
+    if _are_several_and_aligned(SPANS):  # which Triton 3.8 forgets in a selection
+        base, start, step = tl.multiple_of(base, 16), tl.multiple_of(start, 8), tl.multiple_of(step, 8)
+    return (base + (channel - start))[None, :] + pixel.to(tl.int64) * step[None, :], present[None, :]
+
+
+@triton.jit
+def load(maps, pixel, valid, channel, SPANS: tl.constexpr):
+    """Zero outside the maps."""
+    pointers, present = addresses(maps, pixel, channel, SPANS)
+    return tl.load(pointers, valid & present, other=0.0)
+
+
+@triton.jit
+def store(maps, values, pixel, valid, channel, SPANS: tl.constexpr):
+    pointers, present = addresses(maps, pixel, channel, SPANS)
+    tl.store(pointers, values, valid & present)
+
+
+@triton.jit
+def per_channel(
+    vectors, channel, default, FIELD: tl.constexpr, NORMS: tl.constexpr, FIELDS: tl.constexpr = 4
+):
+    """`vectors` has FIELDS for each part. `default` stands in for one that is None."""
+    result = tl.full(channel.shape, default, tl.float32)
+    for part in tl.static_range(len(NORMS)):
+        if vectors[FIELDS * part + FIELD] is not None:
+            inside = within(channel, NORMS, part)
+            pointers = vectors[FIELDS * part + FIELD] + (channel - NORMS[part].start)
+            result = tl.where(inside, tl.load(pointers, inside, other=default).to(tl.float32), result)
+    return result
+
+
+@triton.jit
+def by_part(values, channel, NORMS: tl.constexpr):
+    result = tl.zeros(channel.shape, tl.float32) + values[0]
+    for part in tl.static_range(1, len(NORMS)):
+        result = tl.where(channel >= NORMS[part].start, values[part], result)
+    return result
+
+
+@triton.jit
+def inverse_deviation(norms, channel, NORMS: tl.constexpr):
+    variance = per_channel(norms, channel, 1.0, 3, NORMS)
+    for part in tl.static_range(len(NORMS)):
+        if norms[4 * part + 3] is not None:
+            variance += tl.where(within(channel, NORMS, part), NORMS[part].epsilon, 0.0)
+    return tl.rsqrt(variance)
+
+
+@triton.jit
+def affine(norms, channel, NORMS: tl.constexpr):
+    """z = (x - centre) * scale + shift, as in the BatchNorm kernels."""
+    scale = per_channel(norms, channel, 1.0, 0, NORMS) * inverse_deviation(norms, channel, NORMS)
+    centre, shift = per_channel(norms, channel, 0.0, 2, NORMS), per_channel(norms, channel, 0.0, 1, NORMS)
+    return centre[None, :], scale[None, :], shift[None, :]
+
+
+@triton.jit
+def activated(x, valid, coefficients, channel, NORMS: tl.constexpr):
+    """Zero where not `valid`, as every activation keeps a zero. The compiler merges the parts' equal ones."""
+    centre, scale, shift = coefficients
+    z = tl.where(valid, (x.to(tl.float32) - centre) * scale + shift, 0.0)
+    result = z
+    for part in tl.static_range(len(NORMS)):
+        own = activate(z, NORMS[part].negative_slope, tl.constexpr(NORMS[part].activation))
+        result = own if part == 0 else tl.where(channel[None, :] >= NORMS[part].start, own, result)
+    return result
+
+
+@triton.jit
+def activated_backward(x, gradient, coefficients, channel, NORMS: tl.constexpr):
+    """The gradient at the activation's input, and x - centre."""
+    centre, scale, shift = coefficients
+    centred, gradient = x.to(tl.float32) - centre, gradient.to(tl.float32)
+    z, result = centred * scale + shift, gradient
+    for part in tl.static_range(len(NORMS)):
+        own = activate_backward(z, gradient, NORMS[part].negative_slope, tl.constexpr(NORMS[part].activation))
+        result = own if part == 0 else tl.where(channel[None, :] >= NORMS[part].start, own, result)
+    return result, centred
+
+
+@triton.jit
+def store_partials(partials, fields, channel, SPANS: tl.constexpr):
+    """This program's row of each part's partial results, as the BatchNorm kernels' merges read them."""
+    for part in tl.static_range(len(SPANS)):
+        for field in tl.static_range(len(fields)):
+            row = (tl.program_id(1) * 3 + field) * (SPANS[part].stop - SPANS[part].start)
+            pointers = partials[part] + row + (channel - SPANS[part].start)
+            tl.store(pointers, fields[field], within(channel, SPANS, part))
