@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..capture.wrapping import has_hooks, is_switched_on
 from ..patching.detector import is_detector, traced
 from ..patching.snapshot import Snapshot
-from ..patching.wrapping import has_hooks, is_switched_on
 from .inference import is_graphable
 from .training import TrainingGraphs
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..capture.wrapping import has_hooks
 from ..families.yolov5.compute_loss import ComputeLoss
 from ..ops.detection_loss import OP as LOSS_OP
 from ..patching.switching import modules_of
-from ..patching.wrapping import has_hooks
 from ..runtime.dispatch import is_traced
 from ..runtime.target_checks import status_for
 from .model_graphs import ModelGraphs, call_obstacle

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
+from ..capture.wrapping import forward_of, has_hooks
 from ..conv.arenas import WorkspacePool
 from ..cuda_graphs.inference import Graphs
 from ..families.yolov5 import head
@@ -22,7 +23,6 @@ from ..patching import detector
 from ..patching.blocks import is_foldable
 from ..patching.stages import Stage, run_stages
 from ..patching.switching import modules_of, patch
-from ..patching.wrapping import forward_of, has_hooks
 from ..plan.ir import Builder
 from ..plan.params import ConvParams
 from ..reference.head_loss import by_anchor

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import ops
+from ..capture.wrapping import Function, forward_of, has_hooks, is_switched_on, original
 from ..kernels.arguments import POOL_LARGEST_KERNEL
 from ..ops.conv_bn_act import Settings, run_unit
 from ..plan.params import ConvParams
 from ..runtime.normalization import NormActArgs
 from .recognition import ABSENT, computes, judged_once
-from .wrapping import Function, forward_of, has_hooks, is_switched_on, original
 
 _ACTIVATIONS = {
     nn.SiLU: "silu",

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..capture.wrapping import Function, original, wrap
 from ..plan.bind import job_for, runs_in_float32
 from ..plan.run import run
 from ..runtime.dispatch import is_compiled
@@ -13,7 +14,6 @@ from . import layout
 from .recognition import HARMLESS_NAMES
 from .snapshot import Snapshot
 from .stages import Stage, layers_of, run_stages, stages_of
-from .wrapping import Function, original, wrap
 
 METHOD = "_forward_once"
 _RECOMPUTE = "_yolo_kernels_recomputes"

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..capture.wrapping import forward_of, is_switched_on
 from ..families.yolov5 import head
 from ..runtime.dispatch import KERNEL_DTYPES, Op
 from . import detector
 from .blocks import fusion_of
 from .stages import Stage
 from .switching import modules_of
-from .wrapping import forward_of, is_switched_on
 
 
 class Row(NamedTuple):

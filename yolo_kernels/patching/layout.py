@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..capture.wrapping import Function, has_hooks, original
 from ..plan.bind import runs_in_float32
 from ..runtime.dispatch import is_compiled
 from .recognition import HARMLESS_NAMES, judged_once, names_in
-from .wrapping import Function, has_hooks, original
 
 _PIXELS_PER_ROOT_WEIGHT = 32  # where the layouts break even, for models from yolov5s to yolov5x6
 _least_pixels: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()

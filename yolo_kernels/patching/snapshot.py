@@ -5,7 +5,7 @@ from itertools import chain
 
 from torch import nn
 
-from .wrapping import hook_tables
+from ..capture.wrapping import hook_tables
 
 
 class Snapshot:

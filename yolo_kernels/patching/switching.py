@@ -4,10 +4,10 @@ from typing import TypeVar
 
 from torch import nn
 
+from ..capture.wrapping import SWITCH, wrap
 from ..families.yolov5 import head
 from . import detector
 from .blocks import fusion_of
-from .wrapping import SWITCH, wrap
 
 Model = TypeVar("Model", bound=nn.Module)
 

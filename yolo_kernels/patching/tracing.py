@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..capture.wrapping import forward_of, has_hooks, original
 from ..ops.conv_bn_act import geometry_of
 from ..plan.ir import Builder, Value
 from .blocks import conv_arguments_of, pool_size, unit_reader
 from .layout import BLOCK_NAMES, mentions_only
-from .wrapping import forward_of, has_hooks, original
 
 
 class UntraceableError(Exception):

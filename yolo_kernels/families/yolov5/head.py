@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...capture.wrapping import SWITCH, has_hooks, is_switched_on
 from ...kernels.arguments import MAX_LEVELS
 from ...ops.decode import decode_and_copy
-from ...patching.wrapping import SWITCH, has_hooks, is_switched_on
 from ...reference.head_loss import by_anchor
 from ...runtime.dispatch import is_traced
 from . import head_scoring

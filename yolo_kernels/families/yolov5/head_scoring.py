@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...capture.wrapping import Function, forward_of, has_hooks
 from ...patching.detector import METHOD, is_detector
 from ...patching.recognition import HARMLESS_NAMES, judged_once, names_in
-from ...patching.wrapping import Function, forward_of, has_hooks
 
 Scorer = Callable[[Sequence[Tensor], list[Tensor], list[Tensor]], tuple[Tensor, Tensor]]
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from ....capture.wrapping import Function
 from ....patching.recognition import is_plain
-from ....patching.wrapping import Function
 from ....runtime.dispatch import sample_values
 from .verdicts import is_swapped
 

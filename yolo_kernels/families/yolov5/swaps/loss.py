@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .... import ops
+from ....capture.wrapping import Function
 from ....patching.recognition import is_plain
-from ....patching.wrapping import Function
 from ....runtime.dispatch import sample_values
 from ..compute_loss import current_settings
 from .verdicts import is_swapped

@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ....capture.wrapping import Function, has_hooks, is_switched_on
 from ....cuda_graphs.model_graphs import ModelGraphs, call_obstacle
 from ....patching import layout
 from ....patching.detector import METHOD, is_detector, traced
 from ....patching.switching import patch
-from ....patching.wrapping import Function, has_hooks, is_switched_on
 from ....runtime.dispatch import is_traced
 from .. import head, head_scoring
 from .verdicts import tell

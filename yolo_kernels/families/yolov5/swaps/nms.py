@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ....capture.wrapping import Function
 from ....ops.nms import non_max_suppression
 from ....patching.recognition import is_plain
-from ....patching.wrapping import Function
 from ....runtime.dispatch import sample_values
 from .verdicts import is_swapped
 

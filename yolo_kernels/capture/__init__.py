@@ -1,0 +1,1 @@
+"""Records the operators that a model calls, and runs them as fused plans."""
