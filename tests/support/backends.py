@@ -34,34 +34,41 @@ def interpreted():
     return loading.triton().kernels
 
 
-def _kernels(name):
+def _backends(name):
     if name == "interpreted":
-        return [interpreted()]
+        interpreted()
+        return [loading.triton()]
     if name == "emulated":
-        return [importlib.import_module("tests.support.emulation").kernels()]
+        return [loading.Backend(name, importlib.import_module("tests.support.emulation").kernels())]
     if name == "gpu":
         backends = [loading.triton(), loading.cuda()]
         assert not any(backend.problem for backend in backends), backends
-        return [backend.kernels for backend in backends]
+        return backends
     assert not loading.cpu().problem
-    return [loading.cpu(name).kernels or pytest.skip(f"this processor has no {name}")]
+    return [loading.cpu(name) if loading.cpu(name).kernels else pytest.skip(f"this processor has no {name}")]
+
+
+def spying_on(first, *others):
+    """One back end with the kernels of all these, behind a Spy."""
+    spy = Spy(*(backend.kernels for backend in (first, *others)))
+    return first._replace(kernels=spy, cpu_conv=first.cpu_conv and spy, triton_conv=first.triton_conv and spy)
 
 
 @contextlib.contextmanager
 def running_on(name):
     """Gives the device for the test's tensors."""
-    spy = Spy(*_kernels(name))
-    with dispatch.use(loading.Backend(name, spy)):
+    backend = spying_on(*_backends(name))._replace(name=name)
+    with dispatch.use(backend):
         yield torch.device("cuda", 0) if name == "gpu" else torch.device("cpu")
-    assert spy.calls, "no kernel ran"
+    assert backend.kernels.calls, "no kernel ran"
 
 
 @contextlib.contextmanager
 def cpu_calls():
     """Gives the list of the CPU kernels called."""
-    spy = Spy(loading.cpu().kernels)
-    with dispatch.use(loading.Backend("spy", spy)):
-        yield spy.calls
+    backend = spying_on(loading.cpu())
+    with dispatch.use(backend):
+        yield backend.kernels.calls
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+_allocators: Any = torch._C._dynamo.guards  # the ones that Inductor's generated code calls
+
 
 def launch(function: Callable[..., Any], device: torch.device, *arguments: Any) -> Any:
     """Call `function(*arguments, stream)` with `device` current, and its current stream as a raw handle."""
@@ -16,6 +18,21 @@ def launch(function: Callable[..., Any], device: torch.device, *arguments: Any) 
         return function(*arguments, torch._C._cuda_getCurrentRawStream(index))
     with torch.cuda.device(index):
         return function(*arguments, torch._C._cuda_getCurrentRawStream(index))
+
+
+def allocate(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """`torch.empty_strided` without deterministic mode's fill. Call it through allocation.py."""
+    kind = device.type
+    if kind == "cpu":
+        return _allocators._empty_strided_cpu(shape, strides, dtype)
+    if kind != "cuda":
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if device.index == torch._C._cuda_getDevice():
+        return _allocators._empty_strided_cuda(shape, strides, dtype)
+    with torch.cuda.device(device):
+        return _allocators._empty_strided_cuda(shape, strides, dtype)
 
 
 @functools.cache

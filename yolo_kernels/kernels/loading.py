@@ -2,10 +2,11 @@
 
 import importlib
 import os
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch  # noqa: F401  (first, so that the extension shares its OpenMP runtime)
+
+from .interfaces import CpuConvKernels, TritonConvKernels
 
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 
@@ -13,11 +14,17 @@ _REINSTALL = "`pip install --force-reinstall --no-deps --no-cache-dir .` in the 
 
 
 class Backend(NamedTuple):
+    """A set of kernels, and what it supports."""
+
     name: str
-    kernels: ModuleType | None
-    """None stands for the reference."""
+    kernels: Any
+    """`LayerKernels`, `DetectionKernels` or both, or None for the reference. `Op.kernels` gives it typed."""
     problem: str = ""
     """Why a faster back end is not in use, and how to mend that."""
+    cpu_conv: CpuConvKernels | None = None
+    """The C++ convolutions, if this back end has them."""
+    triton_conv: TritonConvKernels | None = None
+    """The Triton convolutions, if this back end has them."""
 
 
 REFERENCE = Backend("reference", None)
@@ -43,7 +50,8 @@ def cpu(instruction_set: str | None = None) -> Backend:
     wanted = instruction_set or os.environ.get("YOLO_KERNELS_ISA")
     names = tuple(name for name in INSTRUCTION_SETS if name == wanted or not wanted)
     absence = f"YOLO_KERNELS_ISA is {wanted!r}, not one of {INSTRUCTION_SETS} that runs here. Unset it"
-    return _native(names, "C++ ({})", absence)
+    backend = _native(names, "C++ ({})", absence)
+    return backend._replace(cpu_conv=backend.kernels)
 
 
 def cuda() -> Backend:
@@ -56,6 +64,7 @@ def cuda() -> Backend:
 
 def triton() -> Backend:
     try:
-        return Backend("Triton", importlib.import_module("yolo_kernels.kernels.triton"))
+        kernels: Any = importlib.import_module("yolo_kernels.kernels.triton")
+        return Backend("Triton", kernels, triton_conv=kernels)
     except ImportError as error:
         return missing(f"Triton did not load ({error}). Install a CUDA build of torch, which brings it")

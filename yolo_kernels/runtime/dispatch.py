@@ -1,27 +1,34 @@
 """Chooses the back end for each call."""
 
 import contextlib
-import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from ..kernels import devices, loading
 from ..kernels.loading import REFERENCE, Backend
+from .fallback import report_fallback
+from .torch_compat import (
+    DefaultDeviceMode,
+    constant_when_compiled,
+    dispatch_mode_at,
+    dispatch_mode_count,
+    function_mode_at,
+    function_mode_count,
+    has_function_modes,
+    is_transforming,
+)
 
 KERNEL_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Kernels = TypeVar("Kernels")
 Result = TypeVar("Result")
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
 
 class _Override(threading.local):
@@ -29,7 +36,6 @@ class _Override(threading.local):
 
 
 _override = _Override()
-_reported: set[str] = set()
 
 
 @contextlib.contextmanager
@@ -47,22 +53,28 @@ def reference_only() -> contextlib._GeneratorContextManager[None]:
     return use(REFERENCE)
 
 
+class TransparentMode:
+    """A second base class for a function or dispatch mode of ours, under which kernels may still run."""
+
+
+def has_user_modes() -> bool:
+    """Whether a torch function or dispatch mode is active that expects to see every operator."""
+    if has_function_modes():
+        for index in range(function_mode_count()):
+            if not isinstance(function_mode_at(index), (TransparentMode, DefaultDeviceMode)):
+                return True
+    count = dispatch_mode_count()
+    return count > 0 and not all(isinstance(dispatch_mode_at(i), TransparentMode) for i in range(count))
+
+
 def is_traced(tensor: Any) -> bool:
-    """Whether something is recording or transforming PyTorch's operators, and would miss a kernel."""
+    """Whether something is watching or transforming PyTorch's operators, and would miss a kernel."""
     return (
         torch.compiler.is_dynamo_compiling()
         or type(tensor) not in _PLAIN_TYPES
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
-        or forward_ad._current_level >= 0
+        or is_transforming()
+        or has_user_modes()
     )
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def is_compiled() -> bool:
@@ -86,14 +98,14 @@ def takes_registered_op(op: str, tensor: Tensor) -> bool:
     return is_compiled() and tensor.dtype in KERNEL_DTYPES and _has_kernels(op, tensor.device)
 
 
-class Op:
+class Op(Generic[Kernels]):
     """An op's back ends.
 
     `sample(device)` runs the op on a small fixed input, and returns its outputs and gradients. A GPU kernel
     must match the reference on it before it is first used on a device.
     """
 
-    registry: dict[str, "Op"] = {}  # noqa: RUF012
+    registry: dict[str, "Op[Any]"] = {}  # noqa: RUF012
 
     def __init__(
         self, name: str, load_gpu: Callable[[], Backend], sample: Callable[[torch.device], Sequence[Tensor]]
@@ -102,17 +114,25 @@ class Op:
         self._chosen: dict[torch.device, Backend] = {}
         Op.registry[name] = self
 
-    def kernels(self, tensor: Tensor) -> Any:
-        """The kernels for a call on `tensor`, or None for the reference."""
+    def select(self, tensor: Tensor) -> Backend:
+        """The back end for a call on `tensor`."""
         if is_traced(tensor) or tensor.dtype not in KERNEL_DTYPES:
-            return None
-        return self.chosen_kernels(tensor.device)
+            return REFERENCE
+        return self._in_use(tensor.device)
 
-    def chosen_kernels(self, device: torch.device) -> Any:
+    def kernels(self, tensor: Tensor) -> Kernels | None:
+        """The kernels for a call on `tensor`, or None for the reference."""
+        return self.select(tensor).kernels
+
+    def chosen_kernels(self, device: torch.device) -> Kernels | None:
+        """The kernels for `device`, even while something is tracing."""
+        return self._in_use(device).kernels
+
+    def _in_use(self, device: torch.device) -> Backend:
         backend = _override.backend or self._chosen.get(device) or self.backend(device)
         if backend.problem:
-            self._report(backend.problem)
-        return backend.kernels
+            report_fallback("using slower plain PyTorch", backend.problem)
+        return backend
 
     def backend(self, device: torch.device) -> Backend:
         if device in self._chosen:
@@ -141,14 +161,6 @@ class Op:
             advice = "Check that the driver suits torch's CUDA version and that a C compiler is installed"
             return loading.missing(f"the {backend.name} kernel of {self.name} failed ({error}). {advice}")
         return backend
-
-    @staticmethod
-    def _report(problem: str) -> None:
-        if os.environ.get("YOLO_KERNELS_STRICT") == "1":
-            raise RuntimeError(f"YOLO_KERNELS_STRICT forbids the reference, but {problem}.")
-        if problem not in _reported:
-            _reported.add(problem)
-            warnings.warn(f"yolo_kernels is using slower plain PyTorch, because {problem}.", stacklevel=5)
 
 
 def isolated(function: Callable[[], Result]) -> Result:

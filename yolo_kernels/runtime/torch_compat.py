@@ -1,0 +1,81 @@
+"""The private names of PyTorch that this package uses: the one file to check against a new release.
+
+Most are plain aliases, which cost no extra call and which Dynamo traces as it does the originals. The few
+that launching and allocating need are in kernels/devices.py, since kernels/ does not import runtime/.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils import _device, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Modes and transforms.
+DefaultDeviceMode = _device.DeviceContext  # what `with torch.device(...)` and `set_default_device` enter
+has_function_modes = torch._C._is_torch_function_mode_enabled
+function_mode_count = torch._C._len_torch_function_stack
+function_mode_at = torch._C._get_function_stack_at
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+dispatch_mode_at = torch._C._get_dispatch_stack_at
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched=True` makes them
+
+
+def is_transforming() -> bool:
+    """Whether `torch.jit.trace`, a `torch.func` transform or forward-mode autograd is active."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+# Autograd.
+increment_versions = torch._C._increment_version  # takes a list of tensors
+version_of = operator.attrgetter("_version")
+tensor_hooks = operator.attrgetter("_backward_hooks")
+current_backward_id = torch._C._current_graph_task_id
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+backward_reaches_all_leaves = torch.autograd._is_checkpoint_valid  # false in `grad` and `backward(inputs=)`
+call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def has_saved_tensor_hooks() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+# Operators on lists of tensors.
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul = torch._foreach_mul
+foreach_zero_ = torch._foreach_zero_
+
+# Nested containers.
+TreeSpec = _pytree.TreeSpec
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+tree_unflatten = _pytree.tree_unflatten
+
+# The tables of a module. Reading them is several times faster than `nn.Module.__getattr__`.
+own_buffers = operator.attrgetter("_buffers")
+own_modules = operator.attrgetter("_modules")
+own_parameters = operator.attrgetter("_parameters")
+hook_tables = operator.attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+call_module = nn.Module._call_impl
+
+# CUDA.
+spin_gpu = torch.cuda._sleep  # takes a number of clock cycles
