@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import train
 from rich import box
 from rich.table import Table
-from toolkit import runs
-from toolkit.options import count
-from toolkit.terminal import console, run_program, say
+
+from yolo_kernels.terminal import console, run_program, say
+from yolo_kernels.training import results
+from yolo_kernels.training.options import count
 
 _SIDES = {"fused": [], "stock": ["--no-fused"]}
 
 
-def show(seeds: Sequence[int], histories: dict[str, list[runs.History]]) -> None:
+def show(seeds: Sequence[int], histories: dict[str, list[results.History]]) -> None:
     columns = {
-        f"{runs.TITLES[key]} {side}": [history[-1][key] for history in histories[side]]
-        for key in (runs.MAP50, runs.MAP50_95)
+        f"{results.TITLES[key]} {side}": [history[-1][key] for history in histories[side]]
+        for key in (results.MAP50, results.MAP50_95)
         for side in histories
     }
     table = Table("Seed", *columns, box=box.SIMPLE_HEAD)
@@ -29,7 +30,7 @@ def show(seeds: Sequence[int], histories: dict[str, list[runs.History]]) -> None
     console.print(table)
 
 
-def main(arguments: Sequence[str] | None = None) -> dict[str, list[runs.History]]:
+def main(arguments: Sequence[str] | None = None) -> dict[str, list[results.History]]:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=count, nargs="+", default=[0, 1, 2], help="one pair of runs for each")
     parser.add_argument("--project", default="runs/compare", help="the folder that holds the comparisons")
@@ -38,13 +39,13 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, list[runs.History]
     if train.parse_options(training)[0].no_fused or "--resume" in training:
         parser.error("a comparison starts both sides afresh, so it takes neither --no-fused nor --resume")
 
-    folder = runs.new_folder(options.project, options.name)
-    histories: dict[str, list[runs.History]] = {side: [] for side in _SIDES}
+    folder = results.new_folder(options.project, options.name)
+    histories: dict[str, list[results.History]] = {side: [] for side in _SIDES}
     for seed in options.seeds:
         for side, flags in _SIDES.items():
             run = ["--seed", str(seed), "--project", str(folder), "--name", f"{side}-{seed}"]
             histories[side].append(train.main([*training, *flags, *run]))
-    runs.plot_curves(histories, folder / "curves.png")
+    results.plot_curves(histories, folder / "curves.png")
     show(options.seeds, histories)
     say(f"The curves are in {folder / 'curves.png'}")
     return histories

@@ -1,16 +1,17 @@
 """Export a checkpoint to ONNX with standard operators, and check that ONNX Runtime gives the same outputs."""
 
-import os
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 import torch
-from toolkit.options import IMAGE_SIZE_FLAGS, fit_image_size, kernels, largest_stride, new_parser, positive
-from toolkit.terminal import console, run_program, say
 
 import yolo_kernels as yk
+from yolo_kernels.files import writing
+from yolo_kernels.terminal import console, run_program, say
+from yolo_kernels.training.onnx_export import convert, largest_difference
+from yolo_kernels.training.options import IMAGE_SIZE_FLAGS, fit_image_size, kernels, new_parser, positive
 
 # For pixels and probabilities alike: |difference| <= tolerance * (1 + |value|).
 _TOLERANCE = 1e-3
@@ -35,42 +36,6 @@ def parse_options(arguments: Sequence[str] | None) -> Namespace:
     return options
 
 
-def convert(model: yk.models.DetectionModel, images: torch.Tensor, opset: int, dynamic: bool) -> bytes:
-    axes = None
-    if dynamic:
-        # The exporter takes a size of 1 for a constant, so no map of its example may be that small.
-        stride = largest_stride(model)
-        images = images.new_zeros(2, images.shape[1], 2 * stride, 3 * stride)
-        axes = ({0: "batch", 2: "height", 3: "width"},)
-    program = torch.onnx.export(
-        model,
-        (images,),
-        input_names=["images"],
-        output_names=["output0"],
-        opset_version=opset,
-        dynamic_shapes=axes,
-        verbose=False,
-    )
-    assert program is not None
-    graph = program.model_proto
-    metadata = {"stride": str(largest_stride(model)), "names": str(dict(enumerate(model.names)))}
-    onnx.helper.set_model_props(graph, metadata)
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
-    onnx.checker.check_model(graph)
-    return graph.SerializeToString()
-
-
-def largest_difference(exported: bytes, model: yk.models.DetectionModel, images: torch.Tensor) -> float:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
-    actual = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
-    expected = model(images)[0]
-    return ((actual - expected).abs() / (1 + expected.abs())).max().item()
-
-
 @torch.no_grad()
 def main(arguments: Sequence[str] | None = None) -> Path:
     options = parse_options(arguments)
@@ -93,8 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> Path:
         raise ValueError(
             f"ONNX Runtime's outputs differ from PyTorch's by {difference:.1e}; nothing is written"
         )
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_bytes(exported)
+    with writing(output) as file:
+        file.write(exported)
     say(f"Wrote {output} ({len(exported) / 1e6:.1f} MB). ONNX Runtime agrees to within {difference:.1e}")
     return output
 

@@ -1,38 +1,26 @@
 """Train a YOLOv5 or YOLOv3 model on the fused ops. For several GPUs, start it with torchrun."""
 
-import itertools
-import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-import yaml
-from toolkit import processes, runs, scoring
-from toolkit.anchors import fit_anchors
-from toolkit.batches import TrainingBatches, load
-from toolkit.datafile import DataFile
-from toolkit.dataset import Split
-from toolkit.options import (
+import yolo_kernels as yk
+from yolo_kernels.terminal import run_program
+from yolo_kernels.training import distributed, results
+from yolo_kernels.training.loop import is_finished, train
+from yolo_kernels.training.options import (
     add_data_options,
     choose_device,
     count,
-    fit_image_size,
     fraction,
     kernels,
     new_parser,
     positive,
 )
-from toolkit.starting import freeze_layers, starting_model
-from toolkit.terminal import progress_bar, run_program, say
-from toolkit.trainer import PRECISIONS, Trainer
-
-import yolo_kernels as yk
+from yolo_kernels.training.trainer import PRECISIONS
 
 # What a resumed run may change. It takes everything else from its checkpoint.
 _MACHINE_OPTIONS = ("resume", "project", "data", "device", "workers", "cache", "no_fused", "recompute")
-_SECONDS_PER_REPORT = 1  # reading a loss waits for the GPU
 
 
 def parse_options(arguments: Sequence[str] | None) -> tuple[Namespace, dict[str, Any] | None]:
@@ -67,7 +55,7 @@ def parse_options(arguments: Sequence[str] | None) -> tuple[Namespace, dict[str,
             parser.error("give --data with --weights or --cfg, or else --resume")
         return options, None
 
-    path = runs.latest_checkpoint(options.project) if options.resume is True else options.resume
+    path = results.latest_checkpoint(options.project) if options.resume is True else options.resume
     state = yk.models.load_training_state(path)
     options = parser.parse_args(arguments, Namespace(**state["options"]))
     options.resume = str(path)
@@ -79,99 +67,14 @@ def parse_options(arguments: Sequence[str] | None) -> tuple[Namespace, dict[str,
     return options, state
 
 
-def is_finished(history: runs.History, options: Namespace) -> bool:
-    stale_epochs = history[-1]["epoch"] - runs.best_epoch(history)["epoch"] if history else 0
-    return len(history) == options.epochs or 0 < options.patience <= stale_epochs
-
-
-def train_epoch(trainer: Trainer, epoch: int, batches: Iterator[Any]) -> dict[str, float]:
-    steps, title = trainer.steps_per_epoch, f"Epoch {epoch + 1}/{trainer.options.epochs}"
-    total, next_report = torch.zeros(3, device=trainer.device), 0.0
-    with progress_bar() as progress:
-        task = progress.add_task(title, total=steps)
-        for index, (images, targets) in enumerate(itertools.islice(batches, steps)):
-            total += trainer.step(epoch * steps + index, images, targets)
-            progress.advance(task)
-            if time.monotonic() >= next_report:
-                next_report = time.monotonic() + _SECONDS_PER_REPORT
-                progress.update(task, description=f"{title}  loss {total.sum().item() / (index + 1):.4f}")
-    if trainer.has_diverged():
-        raise ValueError(f"the weights stopped being finite in epoch {epoch + 1}; try a lower lr0 in --hyp")
-    losses = dict(zip(runs.LOSSES, processes.mean(total / steps).tolist(), strict=True))
-    return {"epoch": epoch + 1, **losses, "x/lr": trainer.learning_rate}
-
-
-def record_epoch(trainer: Trainer, history: runs.History, validation: Split, folder: Path) -> None:
-    """Add scores to the latest row and write the run's files: last.pt last, since resuming goes by it."""
-    options, row = trainer.options, history[-1]
-    if not options.noval or len(history) == options.epochs:
-        batch_size = 2 * options.batch_size // processes.count()
-        detections = scoring.detect(trainer.average, validation, batch_size, options.workers)
-        overall = scoring.score(detections, validation.labels, validation.names)[0]
-        row.update({runs.MAP50: overall.map50, runs.MAP50_95: overall.map50_95})
-        if runs.best_epoch(history) is row:
-            yk.models.save(trainer.average, folder / "weights/best.pt")
-    runs.write_results(history, folder / "results.csv")
-    if is_finished(history, options) and not options.noplots:
-        runs.plot_curves({"": [history]}, folder / "results.png")
-    state = {"options": vars(options), "history": history, "trainer": trainer.state_dict()}
-    yk.models.save(trainer.average, folder / "weights/last.pt", training=state)
-    say(f"Epoch {len(history)}/{options.epochs}  {runs.describe(row)}")
-
-
-def run_folder(options: Namespace, hyp: dict[str, Any]) -> Path:
-    if options.resume:
-        checkpoint = Path(options.resume).absolute()
-        if checkpoint.parts[-2:] == ("weights", "last.pt"):
-            return checkpoint.parent.parent
-    folder = runs.new_folder(options.project, options.name)
-    (folder / "weights").mkdir()
-    for name, settings in (("opt.yaml", vars(options)), ("hyp.yaml", hyp)):
-        (folder / name).write_text(yaml.safe_dump(settings, sort_keys=False))
-    return folder
-
-
-def train(options: Namespace, state: dict[str, Any] | None, device: torch.device) -> runs.History:
-    torch.manual_seed(options.seed)
-    data = DataFile(options.data, options.single_cls)
-    model = yk.models.load(options.resume) if state else starting_model(options, data.names)
-    if model.names != data.names:
-        raise ValueError(f"{data.path}: the classes are no longer the run's, which are {model.names}")
-    freeze_layers(model, options.freeze)
-    image_size = fit_image_size(options.imgsz, model)
-    rank, ranks = processes.rank(), processes.count()
-    training = Split(data, "train", image_size, bool(options.cache))
-    validation = Split(data, "val", image_size, bool(options.cache)) if rank == 0 else None
-    if not (state or options.noautoanchor):
-        fit_anchors(model, training)
-
-    batches = TrainingBatches(training, model.hyp, options.batch_size, options.seed, rank, ranks)
-    trainer = Trainer(model, options, device, batches)
-    history: runs.History = state["history"] if state else []
-    if state:
-        trainer.load_state_dict(state["trainer"])
-    folder = processes.from_first(run_folder(options, model.hyp) if rank == 0 else Path())
-    say(f"Training {'plain PyTorch' if options.no_fused else 'fused'} on {ranks} x {device.type} in {folder}")
-
-    steps = range(len(history) * batches.steps_per_epoch, options.epochs * batches.steps_per_epoch)
-    loaded = load(batches, steps, options.workers, device)
-    while not is_finished(history, options):
-        history.append(train_epoch(trainer, len(history), loaded))
-        if validation:
-            record_epoch(trainer, history, validation, folder)
-        history = processes.from_first(history)
-    say(f"The best epoch was {runs.best_epoch(history)['epoch']}: {folder / 'weights/best.pt'}")
-    return history
-
-
-def main(arguments: Sequence[str] | None = None) -> runs.History:
+def main(arguments: Sequence[str] | None = None) -> results.History:
     options, state = parse_options(arguments)
     device = choose_device(options.device)
     if options.sync_bn and options.no_fused and device.type != "cuda":
         raise ValueError("--sync-bn with --no-fused needs GPUs: PyTorch's SyncBatchNorm runs nowhere else")
     if options.recompute and options.no_fused:
         raise ValueError("--recompute needs the fused ops, which --no-fused turns off")
-    with processes.joined(device), kernels(options.no_fused):
+    with distributed.process_group(device), kernels(options.no_fused):
         return train(options, state, device)
 
 

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.table import Column, Table
-from toolkit import scoring
-from toolkit.datafile import DataFile
-from toolkit.dataset import Split
-from toolkit.options import (
+
+import yolo_kernels as yk
+from yolo_kernels.data.data_file import DataFile
+from yolo_kernels.data.dataset import Split
+from yolo_kernels.terminal import console, run_program
+from yolo_kernels.text import printable
+from yolo_kernels.training import scoring
+from yolo_kernels.training.options import (
     add_data_options,
     choose_device,
     fit_image_size,
@@ -17,10 +21,6 @@ from toolkit.options import (
     new_parser,
     positive,
 )
-from toolkit.terminal import console, run_program
-
-import yolo_kernels as yk
-from yolo_kernels.text import printable
 
 
 def parse_options(arguments: Sequence[str] | None) -> Namespace:
@@ -72,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> list[scoring.Score]:
     nms = {key: getattr(options, key) for key in scoring.NMS_DEFAULTS}
     with kernels(options.no_fused):
         settings = options.batch_size, options.workers, nms, options.augment
-        detections = scoring.detect(model, split, *settings, freeze=not options.no_fused)
+        detections = scoring.detect(model, split, *settings, use_frozen=not options.no_fused)
     scores = scoring.score(detections, split.labels, split.names)
     show(scores if options.verbose or model.nc < 50 else scores[:1])
     return scores

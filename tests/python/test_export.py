@@ -6,8 +6,7 @@ import torch
 
 import yolo_kernels as yk
 from tests.models.support import settled
-
-from .support import words
+from tests.support.programs import words
 
 
 def assert_same_in_onnx_runtime(path, model, images):

@@ -8,31 +8,30 @@ import train
 import val
 import yaml
 from PIL import Image
-from toolkit import runs
-from toolkit.options import choose_device
 
 import yolo_kernels as yk
+from tests.support.programs import last_checkpoint, words
 from tests.support.tensors import assert_same_bits
 from yolo_kernels.runtime.dispatch import Op
-
-from .support import last_checkpoint, words
+from yolo_kernels.training import results, scoring
+from yolo_kernels.training.options import choose_device
 
 
 def losses(history):
-    return [row[key] for row in history for key in runs.LOSSES]
+    return [row[key] for row in history for key in results.LOSSES]
 
 
 def test_it_learns_and_val_agrees(flags, hyp_file, data_file, tmp_path):
     hyp = hyp_file(mosaic=0, scale=0, translate=0, warmup_epochs=0, lr0=0.02, obj=50, cls=20, box=0.5)
     arguments = flags("--hyp", hyp, "--epochs", 120, "--batch-size", 8, "--optimizer", "Adam", "--noval")
     history = train.main([argument for argument in arguments if argument != "--noplots"])
-    assert history[-1][runs.MAP50] > 0.9
+    assert history[-1][results.MAP50] > 0.9
 
     run = tmp_path / "exp"
     overall = val.main(
         words("--data", data_file, "--weights", run / "weights/best.pt", "--img", 64, "--device", "cpu")
     )[0]
-    assert overall.map50_95 == pytest.approx(history[-1][runs.MAP50_95], abs=1e-3)
+    assert overall.map50_95 == pytest.approx(history[-1][results.MAP50_95], abs=1e-3)
     rows = list(csv.DictReader((run / "results.csv").read_text().splitlines()))
     assert [{key: float(text) for key, text in row.items() if text} for row in rows] == history
     assert Image.open(run / "results.png").size == (1400, 300)
@@ -147,7 +146,7 @@ def test_a_built_in_model_by_name(flags, tmp_path, capsys):
 
 def test_patience(flags, monkeypatch, tmp_path):
     scores = iter([0.1, 0.3, 0.2, 0.25, 0.9])
-    monkeypatch.setattr(train.scoring, "score", lambda *_: [train.scoring.Score("all", 1, 0, next(scores))])
+    monkeypatch.setattr(scoring, "score", lambda *_: [scoring.Score("all", 1, 0, next(scores))])
     assert len(train.main(flags("--epochs", 9, "--patience", 2))) == 4
     best = torch.load(tmp_path / "exp/weights/best.pt")["weights"]
     assert not torch.equal(

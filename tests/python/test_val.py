@@ -1,11 +1,10 @@
 import numpy
 import pytest
 import val
-from toolkit.scoring import score
 
 import yolo_kernels as yk
-
-from .support import PROGRAMS, finish, start, words
+from tests.support.programs import PROGRAMS, finish, start, words
+from yolo_kernels.training.scoring import score
 
 
 @pytest.fixture

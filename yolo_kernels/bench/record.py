@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..files import writing
 from ..kernels import loading
 from .case import Setup
 
@@ -64,10 +65,8 @@ def start(setup: Setup) -> Record:
 
 def write(record: Record, path: Path) -> None:
     """Replaces the file in one step, so that an interrupted run leaves the last whole record."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(json.dumps(record, indent=1) + "\n")
-    draft.replace(path)
+    with writing(path, "w") as file:
+        file.write(json.dumps(record, indent=1) + "\n")
 
 
 def read(path: Path) -> Record:

@@ -51,9 +51,10 @@ def _summarise(report: "Report", console: Console) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..detection import Detector, detect, media  # the other commands need not load Pillow and PyAV
+    from ..data.pictures import allow_large_pictures  # the other commands need not load Pillow and PyAV
+    from ..detection import Detector, detect
 
-    media.allow_large_pictures()
+    allow_large_pictures()
     settings = ("size", "device", "half", "conf_thres", "iou_thres", "classes", "agnostic", "max_det")
     detector = Detector(arguments.weights, **{name: getattr(arguments, name) for name in settings})
     errors, named = Console(stderr=True, highlight=False), 0

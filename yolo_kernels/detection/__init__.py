@@ -1,8 +1,8 @@
 """From pictures and videos to boxes: what `yolo-kernels detect` runs. It imports Pillow and PyAV."""
 
+from ..data.pictures import read_picture
 from .detections import Detections
 from .detector import Detector
-from .media import read_picture
 from .running import Report, detect
 
 __all__ = ["Detections", "Detector", "Report", "detect", "read_picture"]

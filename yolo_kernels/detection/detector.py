@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from .. import freeze, models
+from ..data.pictures import MOST_PIXELS, as_viewed, read_picture
 from ..runtime.nms_arguments import chosen_classes, fraction, whole_number
 from .detections import Detections
 from .letterbox import Letterbox
-from .media import MOST_PIXELS, as_viewed, read_picture
 from .timing import Stopwatch
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..data.pictures import UnreadableError, find_files, is_video, read_picture
 from .detections import Detections
 from .detector import Detector
-from .media import UnreadableError, find_files, is_video, read_picture
 from .results import Results
 from .timing import Stopwatch
 from .video import Video

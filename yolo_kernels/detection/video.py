@@ -9,7 +9,7 @@ from typing import Any
 import av
 import numpy as np
 
-from .media import MOST_PIXELS, UnreadableError
+from ..data.pictures import MOST_PIXELS, UnreadableError
 
 _DEFAULT_FRAME_RATE = Fraction(30)
 _LEAST_SHARE_OF_FRAMES = 0.9  # some containers only estimate their length

@@ -1,1 +1,0 @@
-"""What the programs in the folder above share."""

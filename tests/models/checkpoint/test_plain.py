@@ -1,0 +1,141 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import yolo_kernels as yk
+from tests.models.support import assert_same_outputs, settled, small_config
+from yolo_kernels import models
+
+
+@pytest.fixture
+def model(images):
+    model = settled(models.build(small_config([-1, 1, "C3", [16]], activation="nn.ReLU()")), images)
+    model.names = ["chat", "no"]
+    model.hyp["box"] = 0.25
+    model.head.anchors *= 1.5
+    model.model[0].bn.eps = 0.5
+    return model
+
+
+def version_1():
+    """A file as the first release wrote it. Never edit this: add another version beside it."""
+    return {
+        "format": "yolo-kernels",
+        "version": 1,
+        "config": {
+            "nc": 1,
+            "ch": 1,
+            "depth_multiple": 1.0,
+            "width_multiple": 1.0,
+            "anchors": [[2, 2]],
+            "activation": "nn.ReLU()",
+            "backbone": [[-1, 1, "Conv", [8, 1, 2]], [-1, 1, "Conv", [8, 1, 1]]],
+            "head": [[[-1], 1, "Detect", ["nc", "anchors"]]],
+        },
+        "names": ["cell"],
+        "hyp": {"box": 0.25},
+        "folded": ["model.1"],
+        "batch_norms": {"model.0.bn": {"eps": 1.0, "momentum": 0.5}},
+        "weights": {
+            "model.0.conv.weight": torch.full((8, 1, 1, 1), 5.0),
+            "model.0.bn.weight": torch.ones(8),
+            "model.0.bn.bias": torch.zeros(8),
+            "model.0.bn.running_mean": torch.ones(8),
+            "model.0.bn.running_var": torch.full((8,), 3.0),
+            "model.0.bn.num_batches_tracked": torch.tensor(7),
+            "model.1.conv.weight": torch.ones(8, 8, 1, 1),
+            "model.1.conv.bias": torch.ones(8),
+            "model.2.anchors": torch.tensor([[[3.0, 4.0]]]),
+            "model.2.m.0.weight": torch.ones(6, 8, 1, 1),
+            "model.2.m.0.bias": torch.full((6,), -136.0),  # 8 * (8 * (5 - 1) / sqrt(3 + 1) + 1)
+        },
+        "training": {"epoch": 3},
+    }
+
+
+def test_version_1_opens(path):
+    torch.save(version_1(), path)
+    model = models.load(path)
+    assert model(torch.ones(1, 1, 2, 2))[0].tolist() == [[[1, 1, 6, 8, 0.5, 0.5]]]
+    assert (model.names, model.hyp["box"], model.model[0].bn.momentum) == (["cell"], 0.25, 0.5)
+    assert models.load_training_state(path) == {"epoch": 3}
+
+
+def test_version_1_is_what_is_written(path):
+    expected = version_1()
+    torch.save(expected, path)
+    models.save(models.load(path), path, expected["training"])
+    written = torch.load(path, weights_only=True)
+    torch.testing.assert_close(written.pop("weights"), expected.pop("weights"), rtol=0, atol=0)
+    assert written.pop("hyp").items() >= expected.pop("hyp").items()
+    assert written == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version 2, and this release reads up to version 1; upgrade yolo-kernels"),
+        ({"names": []}, "needs 1 class names"),
+        ({"batch_norms": {"model.0.bn": {"eps": "1", "momentum": 0.5}}}, "model.0.bn has an eps"),
+        ({"weights": {}}, "(?s)malformed.*Missing key"),
+        ({"folded": ["model.9"]}, "malformed: 'model.9'"),
+    ],
+)
+def test_a_file_that_cannot_be_read(change, message, path):
+    torch.save(version_1() | change, path)
+    with pytest.raises(ValueError, match=message):
+        models.load(path)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda model: model, yk.patch, models.DetectionModel.fuse, nn.SyncBatchNorm.convert_sync_batchnorm],
+)
+def test_a_round_trip(prepare, model, path, images):
+    random_state = torch.get_rng_state()
+    models.save(prepare(copy.deepcopy(model)), path)
+    loaded = models.load(path)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert (loaded.names, loaded.hyp, loaded.yaml) == (model.names, model.hyp, model.yaml)
+    assert_same_outputs(loaded, model, images)
+
+
+def test_upstreams_model_can_be_saved(upstream_model, path, images):
+    original = settled(upstream_model(copy.deepcopy(small_config())), images)
+    models.save(original, path)
+    assert_same_outputs(models.load(path), original, images)
+
+
+def test_what_could_not_be_loaded_is_not_saved(model, path):
+    with pytest.raises(ValueError, match=r"cannot save .*plain data, not pathlib"):
+        models.save(model, path, {"folder": Path("runs")})
+    model.model[1].cv1.act = nn.Tanh()
+    with pytest.raises(ValueError, match=r"cannot save .*model\.1\.cv1\.act is a torch"):
+        models.save(model, path)
+    assert not list(path.parent.iterdir())
+
+
+def test_an_interrupted_write_leaves_the_earlier_file(model, path, monkeypatch):
+    models.save(model, path, {"epoch": 1})
+
+    def fill_the_disk(contents, file):
+        file.write(b"PK")
+        file.flush()
+        assert models.load_training_state(path) == {"epoch": 1}  # as a kill would leave it
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        models.save(model, path, {"epoch": 2})
+    assert models.load_training_state(path) == {"epoch": 1}
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("save", [models.save, lambda model, path: torch.save({"model": model}, path)])
+def test_a_file_with_no_training_state(save, model, path):
+    save(model, path)
+    with pytest.raises(ValueError, match=r"modèle\.pt: the file holds no training state"):
+        models.load_training_state(path)

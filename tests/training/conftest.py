@@ -1,0 +1,1 @@
+from tests.support.program_fixtures import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Pictures, labels and data sets. Only `pictures` works without the `programs` extra and OpenCV."""

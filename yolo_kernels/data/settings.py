@@ -1,0 +1,37 @@
+"""Reads YAML files of settings, and hyperparameter files among them."""
+
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ..models.config import blame
+from ..models.yaml_files import read_yaml
+
+_PROBABILITIES = ("flipud", "fliplr", "mosaic", "mixup", "copy_paste", "label_smoothing")
+_BELOW_ONE = ("scale", "momentum", "warmup_momentum")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A YAML mapping whose scalars all stay text."""
+    with blame(path):
+        settings = read_yaml(path)
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path}: expected lines of the form `key: value`")
+    return settings
+
+
+def read_hyperparameters(path: Path, known: Collection[str]) -> dict[str, float]:
+    values = {}
+    for key, text in read_settings(path).items():
+        if key not in known:
+            raise ValueError(f"{path}: unknown hyperparameter {key!r}; the known ones are {', '.join(known)}")
+        try:
+            value = values[key] = float(text)
+        except (TypeError, ValueError):
+            raise ValueError(f"{path}: {key} must be a number, not {text!r}") from None
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{path}: {key} must be finite and not negative, but is {text}")
+        if (key in _PROBABILITIES and value > 1) or (key in _BELOW_ONE and value >= 1):
+            raise ValueError(f"{path}: {key} must lie between 0 and 1, but is {text}")
+    return values
