@@ -100,8 +100,9 @@ def test_other_dtypes_and_strides(detection_device, dtype):
 
 BAD_VALUES = [
     (0, 2, "image index"),
-    (0, -1, "image index"),
+    (0, -3, "image index"),
     (1, 3, "class"),
+    (1, -4, "class"),
     (1, 0.5, "class"),
     (1, 1e20, "class"),
     (2, torch.nan, "NaN"),

@@ -134,14 +134,6 @@ def test_an_empty_batch():
     assert ops.decode([logits[:0] for logits in levels], *head_settings).shape == (0, 150, 19)
 
 
-def test_double_backward_is_refused():
-    levels, anchors, strides = problem()
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(
-            ops.decode(levels, anchors.requires_grad_(), strides).sum(), anchors, create_graph=True
-        )
-
-
 @pytest.mark.parametrize("op", [ops.decode, ops.nms_from_logits])
 @pytest.mark.parametrize(
     ("change", "error", "message"),

@@ -53,7 +53,16 @@ def check(levels, targets, options=DEFAULTS, scale=300.0):
 def test_dtypes_and_strides(detection_device, dtype, order):
     levels = logits(detection_device, dtype, 37, ORDERS[order])
     gradient = check(levels, random_targets(30, 2, 37))[2]
-    assert (gradient.dtype, gradient.stride()) == (dtype, levels[0].stride())
+    assert gradient.dtype == dtype
+    stock = levels[0].requires_grad_()
+    loss, _ = reference(
+        [stock],
+        random_targets(30, 2, 37, stock.device),
+        ANCHORS.to(stock.device),
+        stock.new_ones(1),
+        DEFAULTS,
+    )
+    assert gradient.stride() == torch.autograd.grad(loss, stock)[0].stride()
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -142,11 +151,20 @@ def test_saturated_logits_stay_finite(detection_device, dtype, value, classic):
 
 
 @pytest.mark.parametrize("channel", [0, 3, 4, 6])
-@pytest.mark.parametrize("value", [torch.inf, torch.nan])
-def test_overflow_reaches_the_gradients(detection_device, value, channel):
+def test_a_nan_reaches_the_gradients(detection_device, channel):
     levels = logits(detection_device, torch.float16)
-    levels[0][..., channel] = value
+    levels[0][..., channel] = torch.nan
     assert not run(levels, random_targets(10, 2, 3), scale=65536.0)[2][..., channel].isfinite().all()
+
+
+@pytest.mark.parametrize("channel", [0, 3, 4, 6])
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+def test_an_infinite_logit_has_a_finite_gradient_so_the_step_is_taken(detection_device, value, channel):
+    levels, targets = logits(detection_device, torch.float16), random_targets(10, 2, 3)
+    levels[0][..., channel] = value
+    gradient = run(levels, targets, scale=300.0)[2]
+    assert gradient.isfinite().all()
+    assert_rounded(gradient, run([exact(level) for level in levels], targets, scale=300.0)[2], 1e-5)
 
 
 def test_backward_twice_after_scaling_in_place(detection_device):

@@ -55,7 +55,7 @@ def test_a_centre_on_the_far_edge_trains_the_last_cell(detection_device, loss):
     ("column", "value", "cause"),
     [
         (0, 2, "image index"),
-        (0, -1, "image index"),
+        (0, -3, "image index"),
         (1, 1e9, "class"),
         (2, torch.nan, "NaN"),
         (5, -0.1, "negative"),

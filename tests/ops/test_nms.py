@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls, threads
@@ -11,6 +12,7 @@ from yolo_kernels import ops
 from yolo_kernels.bench.memory import peak_bytes
 from yolo_kernels.kernels.loading import REFERENCE
 from yolo_kernels.runtime import dispatch
+from yolo_kernels.runtime.checks import ArgumentError
 
 
 def scene(images=2, rows=60, classes=3, masks=0, side=100):
@@ -214,6 +216,35 @@ def test_a_trace_holds_for_other_inputs():
     assert_same_bits(traced(prediction), tuple(ops.nms(prediction, max_det=8)))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, example: make_fx(function)(example)])
+def test_a_trace_does_not_keep_its_examples_number_of_boxes(trace):
+    def detect(prediction):
+        return tuple(yk.non_max_suppression(prediction, max_det=4))
+
+    prediction = scene()
+    prediction[1, 2:, 4] = 0
+    traced = trace(detect, scene() * 0)
+    assert len(detect(prediction)[0]) == 4
+    assert_same_bits(traced(prediction), detect(prediction))
+    with pytest.raises(ArgumentError, match="max_det must be a number under tracing"):
+        trace(lambda x: ops.nms(x, max_det=None).counts, prediction)
+
+
+def test_no_limit_on_boxes(detection_device):
+    prediction = scene(1, 400, side=10**5)
+    (found,) = run(prediction, detection_device, conf_thres=0, max_det=None)
+    assert len(found) > 300
+    assert_same_bits([found], brute_force_nms(prediction, conf_thres=0, max_det=400))
+
+
+def test_a_number_that_is_no_class_matches_nothing(detection_device):
+    prediction = scene()
+    found = run(prediction, detection_device, classes=[-1, 0.5, 1, 80])
+    assert len(found[0]) > 0
+    assert_same_bits(found, brute_force_nms(prediction, classes=[1]))
+
+
 def test_compiled_code_still_runs_the_kernel():
     prediction = scene()
     with cpu_calls() as calls:
@@ -233,10 +264,9 @@ def test_compiled_code_still_runs_the_kernel():
         ({"conf_thres": 25}, ValueError, "conf_thres must be from 0 to 1, not 25"),
         ({"iou_thres": torch.nan}, ValueError, "iou_thres must be from 0 to 1"),
         ({"iou_thres": "0.5"}, TypeError, "iou_thres must be a number"),
-        ({"max_det": -1}, ValueError, "max_det must not be negative"),
-        ({"max_det": 1.5}, TypeError, "max_det must be an integer"),
+        ({"max_det": -1}, ValueError, "max_det must be a whole number from 0"),
+        ({"max_det": 1.5}, TypeError, "max_det must be a whole number"),
         ({"nm": 3}, ValueError, "leave no class"),
-        ({"classes": [3]}, ValueError, "classes has 3, but the model's classes are 0 to 2"),
         ({"classes": ["person"]}, ValueError, "classes has 'person'"),
         ({"labels": [torch.zeros(1, 5)]}, ValueError, "each of the 2 images"),
         ({"labels": [[], torch.zeros(1, 6)]}, ValueError, r"labels\[1\] must be a \(rows, 5\)"),
@@ -244,8 +274,9 @@ def test_compiled_code_still_runs_the_kernel():
     ],
 )
 def test_bad_arguments(arguments, error, message):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as refusal:
         yk.non_max_suppression(**{"prediction": scene()} | arguments)
+    assert isinstance(refusal.value, ArgumentError)
 
 
 @pytest.mark.gpu

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -114,3 +116,16 @@ def test_what_no_kernel_takes_is_still_right(shape, size):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_results_and_gradients_have_pytorchs_strides(layer_device):
+    def results(x, grad_out):
+        out = ops.sppf_pool(x.requires_grad_(), 3, 1)
+        return out, *torch.autograd.grad(out, x, grad_out)
+
+    x, grad_out = (torch.randn(2, channels, 3, 4, device=layer_device) for channels in (2, 4))
+    for layouts in itertools.product(["planar", "channels_last", "transposed"], repeat=2):
+        inputs = [arrange(*pair) for pair in zip((x, grad_out), layouts, strict=True)]
+        torch.testing.assert_close(
+            results(*inputs), ops.reference_only()(results)(*inputs), check_stride=True
+        )

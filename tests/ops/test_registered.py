@@ -43,14 +43,14 @@ def test_targets_and_loss(device):
         ANCHORS.to(device),
     )
     torch.library.opcheck(registered.build_targets, (targets, anchors, [5], [6], 2, 3, 4.0, False))
-    settings, one = (list(ops.LossOptions()[:9]), [3, 0, 0, -1]), torch.ones(1, device=device)
+    settings, one = ops.LossOptions(), torch.ones(1, device=device)
     terms = list(Op.registry["detection_loss"].kernels(logits).loss_workspace_terms())
-    workspace = registered.detection_loss([logits], targets, anchors, one, *settings, terms)[3]
+    workspace = registered.detection_loss([logits], targets, anchors, one, terms, *settings)[2]
     torch.library.opcheck(
-        registered.detection_loss_backward, (one, workspace, targets, anchors, [logits], *settings)
+        registered.detection_loss_backward, (one, workspace, [logits], targets, anchors, *settings)
     )
     torch.library.opcheck(
-        registered.detection_loss, ([logits.requires_grad_()], targets, anchors, one, *settings, terms)
+        registered.detection_loss, ([logits.requires_grad_()], targets, anchors, one, terms, *settings)
     )
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.backends import DETECTION_BACKENDS, Spy, cpu_calls, running_on
-from tests.support.tensors import random_targets
 from yolo_kernels import ops
 from yolo_kernels.kernels import loading
 from yolo_kernels.runtime import dispatch
@@ -41,6 +42,28 @@ def test_what_cannot_see_a_kernel_gets_the_reference(transform):
     torch.testing.assert_close(result, block(x))
 
 
+class DoublingPools(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return 2 * result if function is torch.nn.functional.max_pool2d else result
+
+
+class DoublingAtenPools(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return (2 * result[0], result[1]) if "max_pool2d" in function.name() else result
+
+
+@pytest.mark.parametrize("mode", [DoublingPools, DoublingAtenPools])
+def test_a_users_mode_keeps_its_effect_and_ours_keeps_the_kernels(mode):
+    x = torch.ones(1, 1, 2, 2)
+    with mode(), torch.device("cpu"):
+        assert ops.sppf_pool(x)[0, :, 0, 0].tolist() == [1, 2, 4, 8]
+    with cpu_calls() as calls, type("Ours", (mode, dispatch.TransparentMode), {})(), torch.device("cpu"):
+        ops.sppf_pool(x)
+    assert calls == ["pool_forward"]
+
+
 def test_fake_and_meta_tensors():
     with FakeTensorMode():
         assert block(torch.empty(2, 3, 5, 5)).shape == (2, 12, 5, 5)
@@ -53,21 +76,6 @@ def test_forward_mode_keeps_its_tangent():
     with torch.autograd.forward_ad.dual_level():
         out = ops.sppf_pool(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
         assert torch.autograd.forward_ad.unpack_dual(out).tangent.eq(1).all()
-
-
-@pytest.mark.parametrize(
-    "op",
-    [
-        ops.sppf_pool,
-        lambda x: ops.batch_norm_act(x, None, None, training=True),
-        lambda x: ops.box_iou(x[..., :4], x[..., 2:]),
-        lambda x: ops.detection_loss([x[None]], random_targets(3, 1, 1), torch.ones(1, 2, 2))[0],
-    ],
-)
-def test_double_backward_is_refused(op):
-    x = torch.rand(2, 3, 4, 6, requires_grad=True)
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(op(x).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("name", dispatch.Op.registry)

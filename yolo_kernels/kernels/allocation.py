@@ -6,6 +6,7 @@ functions leave it alone and use the allocator's entry point for compiled code, 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -53,4 +54,11 @@ def _dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]
 
 @functools.lru_cache(4096)
 def _preserved_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    """`strides` with any gaps closed. Broadcast axes go outermost."""
+    dense, step = [0] * len(shape), 1
+    for axis in sorted(
+        range(len(shape)), key=lambda axis: (strides[axis] or math.inf, shape[axis] > 1, -axis)
+    ):
+        dense[axis], step = step, step * max(shape[axis], 1)
+    has_gaps = any(size > 1 and new != old for size, new, old in zip(shape, dense, strides, strict=True))
+    return tuple(dense) if has_gaps and 0 not in shape else strides

@@ -3,7 +3,6 @@
 from ..conv.autotune.backend import use_convolutions
 from ..reference.build_targets import Matches
 from ..reference.detection_loss import LossOptions
-from ..reference.nms import PaddedBoxes
 from ..runtime.dispatch import reference_only
 from . import registered
 from .batch_norm_act import batch_norm_act
@@ -13,7 +12,7 @@ from .conv_bn_act import conv_bn_act
 from .decode import decode
 from .detection_loss import detection_loss
 from .head_loss import head_loss
-from .nms import nms, nms_from_logits
+from .nms import PaddedBoxes, nms, nms_from_logits
 from .pool import spp_pool, sppf_pool
 
 __all__ = [

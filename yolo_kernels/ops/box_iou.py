@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
+from ..kernels.allocation import empty
 from ..kernels.devices import launch
+from ..kernels.interfaces import DetectionKernels
 from ..reference import box_iou as reference
-from ..runtime.checks import check_first_order, check_floating, index_of
-from ..runtime.dispatch import Op, sample_values, with_gradients
+from ..runtime.checks import ArgumentError, check_floating, index_of
+from ..runtime.dispatch import Op, is_recorded, sample_values, with_gradients
+from ..runtime.higher_order import needs_reference, reference_gradients
 from ..runtime.saving import save, saved
 
 
@@ -23,22 +26,24 @@ def box_iou(a: Tensor, b: Tensor, kind: str = "ciou", fmt: str = "xywh") -> Tens
     check_floating("a", a)
     check_floating("b", b, a.device)
     if a.shape[-1:] != (4,) or b.shape[-1:] != (4,):
-        raise ValueError(f"boxes must be (..., 4), not {tuple(a.shape)} and {tuple(b.shape)}")
+        raise ArgumentError(f"boxes must be (..., 4), not {tuple(a.shape)} and {tuple(b.shape)}")
     if a.shape != b.shape:
         a, b = torch.broadcast_tensors(a, b)
     if a.dtype != b.dtype:
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
     kernels = OP.kernels(a)
-    if kernels is None:
+    if kernels is None or is_recorded(b):
         return reference.box_iou(a, b, kind, fmt)
     return BoxIou.apply(a.contiguous(), b.contiguous(), kernels, settings)
 
 
 class BoxIou(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, kernels: Any, settings: tuple[int, int]) -> Tensor:
-        iou = a.new_empty(a.shape[:-1])
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, kernels: DetectionKernels, settings: tuple[int, int]
+    ) -> Tensor:
+        iou = empty(a, a.shape[:-1])
         launch(kernels.box_iou_forward, a.device, a.view(-1, 4), b.view(-1, 4), iou.view(-1), *settings)
         save(ctx, a, b)
         ctx.settings = kernels, settings
@@ -46,13 +51,17 @@ class BoxIou(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_iou: Tensor) -> tuple[Tensor | None, ...]:
-        check_first_order("box_iou")
         kernels, settings = ctx.settings
         a, b = saved(ctx)
+        if needs_reference(grad_iou):
+            kind, fmt = settings
+            inputs = a, b, reference.KINDS[kind], reference.FORMATS[fmt]
+            return reference_gradients(reference.box_iou, inputs, [grad_iou], ctx.needs_input_grad)
         grad_iou = grad_iou.contiguous().view(-1)
 
         def gradient(first: Tensor, second: Tensor) -> Tensor:
-            result = first.new_empty(first.shape)
+            """With respect to `first`. Every kind of IoU is symmetric, so one kernel serves both boxes."""
+            result = empty(first, first.shape)
             pairs = first.reshape(-1, 4).contiguous(), second.reshape(-1, 4).contiguous()
             launch(kernels.box_iou_backward, first.device, *pairs, grad_iou, result.view(-1, 4), *settings)
             return result
@@ -66,4 +75,4 @@ def _sample(device: torch.device) -> list[Tensor]:
     return with_gradients(box_iou(a, b), boxes)
 
 
-OP = Op("box_iou", loading.cuda, _sample)
+OP: Op[DetectionKernels] = Op("box_iou", loading.cuda, _sample)

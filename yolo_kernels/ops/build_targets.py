@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
+from ..kernels.allocation import empty
 from ..kernels.arguments import MatchRule
-from ..kernels.devices import launch
+from ..kernels.interfaces import DetectionKernels
 from ..reference import build_targets as reference
-from ..reference.build_targets import Matches
+from ..reference.build_targets import LARGEST_INDEX, Matches
+from ..runtime.checks import ArgumentError, check_anchors, check_floating
 from ..runtime.dispatch import Op, sample_values, takes_registered_op
-from ..runtime.target_checks import check_rows, check_shapes, readable, status_for
-
-_LARGEST_INDEX = 2**24  # float32 holds every whole number up to here
+from ..runtime.target_checks import check_rows, check_targets, launch_checked, readable
 
 
 def build_targets(
@@ -29,7 +29,7 @@ def build_targets(
     """Match targets to anchors and cells, in upstream's order, with no host synchronisation.
 
     Args:
-        targets: (rows, 6): image, class and a normalised xywh box. Rows of zeros match nothing.
+        targets: (rows, 6): image, class and a normalised xywh box. Rows of zero size match nothing.
         anchors: (levels, anchors, 2), in each level's grid units.
         grid_sizes: Each level's (height, width).
         batch_size: The bound on image indices.
@@ -40,12 +40,14 @@ def build_targets(
     Raises:
         ValueError: A row is bad. On a GPU it is skipped, and a later call raises.
     """
-    check_shapes(targets, anchors, len(grid_sizes), None)
+    check_floating("targets", targets)
+    check_anchors(anchors, len(grid_sizes), targets.device)
+    check_targets(targets, anchors)
     for size in (*grid_sizes, (batch_size, num_classes)):
         if len(size) != 2 or not (_is_count(size[0]) and _is_count(size[1])):
-            raise ValueError(
+            raise ArgumentError(
                 f"each grid size, and (batch_size, num_classes), must be two integers from 1 to "
-                f"{_LARGEST_INDEX}, not {tuple(size)}"
+                f"{LARGEST_INDEX}, not {tuple(size)}"
             )
     targets, anchors = readable(targets), readable(anchors)
     rule = MatchRule(batch_size, num_classes, anchor_t, classic)
@@ -57,24 +59,25 @@ def build_targets(
     kernels = OP.kernels(targets)
     if kernels is None:
         check_rows(targets, batch_size, num_classes)
-        return reference.build_targets(targets, anchors, grid_sizes, anchor_t, classic)
-    matches = reference.allocate_matches(targets, anchors)
-    fill_matches(kernels, matches, targets, anchors, grid_sizes, rule)
-    return matches
+        return reference.build_targets(targets, anchors, grid_sizes, anchor_t, classic, batch_size)
+    return run_forward(kernels, targets, anchors, grid_sizes, rule)
 
 
 def _is_count(value: Any) -> bool:
-    return not isinstance(value, float) and 0 < value <= _LARGEST_INDEX
+    return not isinstance(value, float) and 0 < value <= LARGEST_INDEX
 
 
-def fill_matches(
-    kernels: Any, matches: Matches, targets: Tensor, anchors: Tensor, grid_sizes: Any, rule: MatchRule
-) -> None:
-    device = targets.device
-    status = status_for(device)
-    status.before_launch()
-    launch(kernels.build_targets, device, targets, anchors, grid_sizes, rule, *matches, status.tensor)
-    status.after_launch(targets)
+def run_forward(
+    kernels: DetectionKernels | None,
+    targets: Tensor,
+    anchors: Tensor,
+    grid_sizes: Sequence[Sequence[int]],
+    rule: MatchRule,
+) -> Matches:
+    matches = reference.allocate_matches(targets, anchors, empty)
+    if kernels is not None:
+        launch_checked(kernels.build_targets, targets, targets, anchors, grid_sizes, rule, *matches)
+    return matches
 
 
 def sample_targets(device: torch.device) -> tuple[Tensor, Tensor]:
@@ -88,4 +91,4 @@ def _sample(device: torch.device) -> Matches:
     return build_targets(*sample_targets(device), [(6, 8), (3, 4)], 2, 3)
 
 
-OP = Op("build_targets", loading.cuda, _sample)
+OP: Op[DetectionKernels] = Op("build_targets", loading.cuda, _sample)

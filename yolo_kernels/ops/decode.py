@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.arguments import MAX_LEVELS
+from ..kernels.allocation import empty
 from ..kernels.devices import launch
+from ..kernels.interfaces import DetectionKernels
 from ..reference import decode as reference
-from ..runtime.checks import check_first_order, check_floating
-from ..runtime.dispatch import KERNEL_DTYPES, Op, sample_values, with_gradients
+from ..reference.decode import Decoding
+from ..runtime.checks import ArgumentError, check_floating, check_logits
+from ..runtime.dispatch import KERNEL_DTYPES, Op, needs_gradient, sample_values, with_gradients
+from ..runtime.higher_order import reference_gradients
 from ..runtime.saving import save, saved
 from ..runtime.target_checks import INDEX_LIMIT, readable
 
@@ -36,56 +39,40 @@ def decode_and_copy(
     levels: Sequence[Tensor], anchors: Tensor, strides: Tensor, classic: bool, copy: bool
 ) -> tuple[Tensor, list[Tensor]]:
     """With `copy`, also the contiguous logits that Detect returns, from the same pass where possible."""
-    check_levels(levels, anchors, strides)
-    kernels = OP.kernels(levels[0])
-    inputs = anchors, strides, *levels
-    if kernels is None or any(tensor.dtype not in KERNEL_DTYPES for tensor in (anchors, *levels)):
-        kernels = None
-    elif not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
-        copies = [logits.new_empty(logits.shape) for logits in levels] if copy else []
-        return _run(kernels, levels, anchors, strides, classic, copies), copies
+    decoding = Decoding(anchors, strides, bool(classic))
+    check_levels(levels, decoding)
+    has_kernel = all(tensor.dtype in KERNEL_DTYPES for tensor in (anchors, *levels))
+    kernels = OP.kernels(levels[0]) if has_kernel else None
+    if kernels is not None and not needs_gradient(anchors, strides, *levels):
+        copies = [empty(logits, logits.shape) for logits in levels] if copy else []
+        return _run(kernels, levels, decoding, copies), copies
 
     levels = [logits.contiguous() for logits in levels] if copy else levels
     if kernels is None:
-        decoded = reference.decode(levels, anchors, strides, classic)
+        decoded = reference.decode(levels, decoding)
     else:
-        decoded = Decode.apply(kernels, classic, anchors, strides, *levels)
+        decoded = Decode.apply(kernels, decoding, anchors, strides, *levels)
     return decoded, list(levels) if copy else []
 
 
-def check_levels(levels: Sequence[Tensor], anchors: Tensor, strides: Tensor) -> int:
+def check_levels(levels: Sequence[Tensor], decoding: Decoding) -> int:
     """Returns the rows per image."""
-    if not isinstance(levels, list | tuple) or not all(isinstance(logits, Tensor) for logits in levels):
-        raise TypeError(
-            "levels must be a list of each level's logits. A model in evaluation mode returns "
-            "(decoded, logits): pass the second"
-        )
-    if not 1 <= len(levels) <= MAX_LEVELS:
-        raise ValueError(f"there must be 1 to {MAX_LEVELS} levels, not {len(levels)}")
-    device, first, rows = levels[0].device, levels[0].shape, 0
-    check_floating("anchors", anchors, device)
-    check_floating("strides", strides, device)
-    sizes = anchors.shape
-    if len(sizes) != 3 or sizes[0] != len(levels) or sizes[2] != 2:
-        raise ValueError(f"anchors must be ({len(levels)}, anchors per level, 2), not {tuple(sizes)}")
-    if strides.shape != (len(levels),):
-        raise ValueError(f"strides must be ({len(levels)},), one per level, not {tuple(strides.shape)}")
-    for level, logits in enumerate(levels):
-        check_floating(f"levels[{level}]", logits, device)
-        shape = logits.shape
-        if len(shape) != 5 or shape[1] != sizes[1] or shape[4] < 6:
-            wanted = f"(batch, {sizes[1]}, height, width, 5 + classes)"
-            raise ValueError(f"levels[{level}] must be {wanted}, not {tuple(shape)}")
-        if shape[0] != first[0] or shape[4] != first[4]:
-            raise ValueError(f"levels differ in batch size or classes: {tuple(first)} and {tuple(shape)}")
-        rows += shape[1] * shape[2] * shape[3]
-    check_size(rows, first[4])
+    check_logits("levels", levels, decoding.anchors)
+    check_floating("strides", decoding.strides, levels[0].device)
+    if (shape := decoding.strides.shape) != (len(levels),):
+        raise ArgumentError(f"strides must be ({len(levels)},), one per level, not {tuple(shape)}")
+    rows = _rows(levels)
+    check_size(rows, levels[0].shape[4])
     return rows
+
+
+def _rows(levels: Sequence[Tensor]) -> int:
+    return sum(anchors * height * width for _, anchors, height, width, _ in (x.shape for x in levels))
 
 
 def check_size(rows: int, channels: int) -> None:
     if rows > INDEX_LIMIT or channels > _MOST_CHANNELS:
-        raise ValueError(
+        raise ArgumentError(
             f"an image may have {INDEX_LIMIT} rows of {_MOST_CHANNELS} channels, not {rows} of {channels}"
         )
 
@@ -97,39 +84,38 @@ def evenly_spaced(logits: Tensor) -> Tensor:
 
 
 def _run(
-    kernels: Any,
-    levels: Sequence[Tensor],
-    anchors: Tensor,
-    strides: Tensor,
-    classic: bool,
-    copies: list[Tensor],
+    kernels: DetectionKernels, levels: Sequence[Tensor], decoding: Decoding, copies: list[Tensor]
 ) -> Tensor:
-    batch, per_cell, _, _, channels = levels[0].shape
-    rows = per_cell * sum(logits.shape[2] * logits.shape[3] for logits in levels)
-    decoded = anchors.new_empty((batch, rows, channels), dtype=reference.result_dtype(levels, anchors))
+    anchors, strides, classic = decoding
+    batch, _, _, _, channels = levels[0].shape
+    decoded = empty(anchors, (batch, _rows(levels), channels), reference.result_dtype(levels, anchors))
     levels = [evenly_spaced(logits) for logits in levels]
-    launch(kernels.decode, decoded.device, levels, anchors, readable(strides), bool(classic), decoded, copies)
+    launch(kernels.decode, decoded.device, levels, anchors, readable(strides), classic, decoded, copies)
     return decoded
 
 
 class Decode(torch.autograd.Function):
-    """Training never decodes, so backward has no kernel: it differentiates the reference."""
+    """Training never decodes, so the backward pass has no kernel: it differentiates the reference."""
 
     @staticmethod
     def forward(
-        ctx: Any, kernels: Any, classic: bool, anchors: Tensor, strides: Tensor, *levels: Tensor
+        ctx: Any,
+        kernels: DetectionKernels,
+        decoding: Decoding,
+        anchors: Tensor,
+        strides: Tensor,
+        *levels: Tensor,
     ) -> Tensor:
         save(ctx, anchors, strides, *levels)
-        ctx.classic = classic
-        return _run(kernels, levels, anchors, strides, classic, [])
+        ctx.decoding = decoding
+        return _run(kernels, levels, decoding, [])
 
     @staticmethod
     def backward(ctx: Any, grad_decoded: Tensor) -> tuple[Tensor | None, ...]:
-        check_first_order("decode")
-        anchors, strides, *levels = inputs = [tensor.detach().requires_grad_() for tensor in saved(ctx)]
-        with torch.enable_grad():
-            decoded = reference.decode(levels, anchors, strides, ctx.classic)
-        return None, None, *torch.autograd.grad(decoded, inputs, grad_decoded)
+        def decoded(anchors: Tensor, strides: Tensor, *levels: Tensor) -> Tensor:
+            return reference.decode(levels, ctx.decoding._replace(anchors=anchors, strides=strides))
+
+        return None, None, *reference_gradients(decoded, saved(ctx), [grad_decoded], ctx.needs_input_grad[2:])
 
 
 def sample_levels(device: torch.device) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -149,4 +135,4 @@ def _sample(device: torch.device) -> list[Tensor]:
     return [*with_gradients(decode(levels, anchors, strides), *levels), *copies]
 
 
-OP = Op("decode", loading.cuda, _sample)
+OP: Op[DetectionKernels] = Op("decode", loading.cuda, _sample)

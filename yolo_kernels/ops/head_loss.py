@@ -1,22 +1,59 @@
 """Detect's convolutions and the loss as one op, in which the logits never exist."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import loading
+from ..kernels.allocation import empty, empty_like
 from ..kernels.devices import launch
+from ..kernels.interfaces import DetectionKernels
+from ..reference import head_loss as reference
 from ..reference.detection_loss import LossOptions
-from ..reference.head_loss import head_logits
-from ..runtime.checks import check_feature_map, check_first_order, check_floating
-from ..runtime.dispatch import Op, is_traced, sample_values, with_gradients
+from ..runtime.checks import (
+    ArgumentError,
+    ArgumentTypeError,
+    check_anchors,
+    check_feature_map,
+    check_floating,
+)
+from ..runtime.dispatch import Op, is_recorded, sample_values, with_gradients
+from ..runtime.higher_order import needs_reference
 from ..runtime.layout import conform, empty_map, prefers_channels_last
 from ..runtime.saving import saved
-from ..runtime.target_checks import INDEX_LIMIT, check_shapes, readable
+from ..runtime.target_checks import INDEX_LIMIT
 from .build_targets import sample_targets
-from .detection_loss import balance_tensor, detection_loss, kernel_settings, run_forward
+from .detection_loss import (
+    Balance,
+    LossCall,
+    allocate_outputs,
+    apply_loss,
+    checked_call,
+    detection_loss,
+    fill_outputs,
+    keep,
+    kernel_settings,
+    reference_backward,
+    suits_kernels,
+)
+
+
+class _Head(NamedTuple):
+    """Each level's input, weight and bias, or their gradients."""
+
+    features: Sequence[Any]
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "_Head":
+        """From the Function's flat arguments, in layouts that the kernels read."""
+        levels = len(tensors) // 3
+        parameters = [parameter.contiguous() for parameter in tensors[levels:]]
+        features = [conform(x, prefers_channels_last(x)) for x in tensors[:levels]]
+        return cls(features, parameters[:levels], parameters[levels:])
 
 
 def head_loss(
@@ -26,7 +63,7 @@ def head_loss(
     targets: Tensor,
     anchors: Tensor,
     options: LossOptions = LossOptions(),  # noqa: B008
-    balance: Sequence[float] | Tensor | None = None,
+    balance: Balance = None,
 ) -> tuple[Tensor, Tensor]:
     """`detection_loss` of the logits that one 1 x 1 convolution per level would make of `features`.
 
@@ -36,89 +73,88 @@ def head_loss(
         biases: Each level's (anchors * (5 + classes),).
         targets: As for `detection_loss`, like the other arguments, the results and the errors.
     """
-    _check(features, weights, biases, targets, anchors)
-    first = features[0]
-    has_kernel = all(x.dtype == first.dtype for x in features) and not is_traced(weights[0])
-    kernels = OP.kernels(first) if has_kernel else None
+    _check(_Head(features, weights, biases), anchors)
+    call, first = checked_call(targets, anchors, balance, options), features[0]
+    has_kernel = all(x.dtype == first.dtype for x in features) and not is_recorded(weights[0])
+    kernels = OP.kernels(first) if has_kernel and suits_kernels(call) else None
     if kernels is None:
-        logits = head_logits(features, weights, biases, anchors.shape[1])
-        return detection_loss(logits, targets, anchors, options, balance)
-    balance = balance_tensor(balance, len(features), options, first.device)
-    call = kernels, readable(targets), readable(anchors), kernel_settings(options), balance
-    return HeadLoss.apply(call, *features, *(parameter.float() for parameter in (*weights, *biases)))
+        logits = reference.head_logits(features, weights, biases, anchors.shape[1])
+        return detection_loss(logits, targets, anchors, options, call.balance)
+    parameters = [parameter.float() for parameter in (*weights, *biases)]
+    return apply_loss(HeadLoss, kernels, call, [*features, *parameters])
 
 
-def _check(
-    features: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    targets: Tensor,
-    anchors: Tensor,
-) -> None:
-    for name, tensors in (("features", features), ("weights", weights), ("biases", biases)):
+def _check(head: _Head, anchors: Tensor) -> None:
+    features, weights, biases = head
+    for name, tensors in zip(head._fields, head, strict=True):
         if not isinstance(tensors, list | tuple):
-            raise TypeError(f"{name} must be a list of each level's tensor, not {type(tensors).__name__}")
+            raise ArgumentTypeError(
+                f"{name} must be a list of each level's tensor, not {type(tensors).__name__}"
+            )
         if len(tensors) != len(features):
-            raise ValueError(f"there are {len(features)} levels of features, but {len(tensors)} {name}")
-    check_shapes(targets, anchors, len(features), None)
-    device, per_cell = targets.device, anchors.shape[1]
+            raise ArgumentError(f"there are {len(features)} levels of features, but {len(tensors)} {name}")
+    check_anchors(anchors, len(features), None)
+    device, per_cell = anchors.device, anchors.shape[1]
     for level, (x, weight, bias) in enumerate(zip(features, weights, biases, strict=True)):
         check_feature_map(f"features[{level}]", x)
         for name, tensor in (("features", x), ("weights", weight), ("biases", bias)):
             check_floating(f"{name}[{level}]", tensor, device)
         batch, channels, height, width = shape = x.shape
         if 0 in shape or batch != features[0].shape[0]:
-            raise ValueError(f"features[{level}] is empty or differs in batch size: {tuple(shape)}")
+            raise ArgumentError(f"features[{level}] is empty or differs in batch size: {tuple(shape)}")
         outputs = biases[0].numel()
         if outputs % per_cell or outputs < 6 * per_cell:
-            raise ValueError(f"biases[0] must have {per_cell} * (5 + classes) values, not {outputs}")
+            raise ArgumentError(f"biases[0] must have {per_cell} * (5 + classes) values, not {outputs}")
         if weight.shape != (outputs, channels, 1, 1) or bias.shape != (outputs,):
-            raise ValueError(
+            raise ArgumentError(
                 f"weights[{level}] and biases[{level}] must be {(outputs, channels, 1, 1)} and {(outputs,)}, "
                 f"not {tuple(weight.shape)} and {tuple(bias.shape)}"
             )
         if max(batch * per_cell * height * width, outputs * (channels + 1)) > INDEX_LIMIT:
-            raise ValueError(f"level {level} has more than {INDEX_LIMIT} cells or weights")
+            raise ArgumentError(f"level {level} has more than {INDEX_LIMIT} cells or weights")
 
 
-def _head(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """The features, weights and biases, as the kernels read them."""
-    levels = len(tensors) // 3
-    parameters = [parameter.contiguous() for parameter in tensors[levels:]]
-    features = [conform(x, prefers_channels_last(x)) for x in tensors[:levels]]
-    return features, parameters[:levels], parameters[levels:]
+def _reference(tensors: Sequence[Tensor], *call: Any) -> tuple[Tensor, Tensor]:
+    """With float32 logits, as in the kernels."""
+    return reference.head_loss(*_Head.of([tensor.float() for tensor in tensors]), *call)
 
 
 class HeadLoss(torch.autograd.Function):
     """Keeps its inputs and the loss's workspace."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        kernels, _, anchors, *_ = call
-        head = _head(tensors)
-        cells = anchors.shape[1] * sum(x.numel() // x.shape[1] for x in head[0])
-        return run_forward(ctx, kernels.head_loss_forward, head, cells, call, *head[0], *head[1], *head[2])
+    def forward(
+        ctx: Any, kernels: DetectionKernels, call: LossCall, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        head = _Head.of(tensors)
+        cells = call.anchors.shape[1] * sum(x.numel() // x.shape[1] for x in head.features)
+        outputs = allocate_outputs(call, kernels.loss_workspace_terms(), cells)
+        keep(ctx, call, outputs, tensors)
+        fill_outputs(kernels.head_loss_forward, head, call, outputs)
+        ctx.kernels = kernels
+        ctx.mark_non_differentiable(outputs.parts)
+        return outputs.loss, outputs.parts
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        check_first_order("head_loss")
-        workspace, *tensors = saved(ctx)
+        workspace, _values, *tensors = kept = saved(ctx)
         if grad_loss is None:
-            return (None,) * (1 + len(tensors))
-        kernels, *settings = ctx.settings
-        features, weights, biases = head = _head(tensors)
-        gradients = (
+            return (None,) * (2 + len(tensors))
+        if needs_reference(grad_loss):
+            return None, None, *reference_backward(ctx, _reference, kept, grad_loss)
+        kernels, call, head = ctx.kernels, ctx.call, _Head.of(tensors)
+        gradients = _Head(
             [
                 empty_map(x, x.shape[1], prefers_channels_last(x)) if is_needed else None
-                for x, is_needed in zip(features, ctx.needs_input_grad[1:], strict=False)
+                for x, is_needed in zip(head.features, ctx.needs_input_grad[2:], strict=False)
             ],
-            [torch.empty_like(weight) for weight in weights],
-            [torch.empty_like(bias) for bias in biases],
+            [empty_like(weight) for weight in head.weights],
+            [empty_like(bias) for bias in head.biases],
         )
-        problem = head, *settings, workspace
-        scratch = workspace.new_empty(kernels.head_loss_scratch_bytes(*problem))
+        problem = head, call.targets, call.anchors, kernel_settings(call.options), workspace
+        scratch = empty(workspace, (kernels.head_loss_scratch_bytes(*problem),))
         launch(kernels.head_loss_backward, workspace.device, *problem, grad_loss, gradients, scratch)
-        return None, *gradients[0], *gradients[1], *gradients[2]
+        return None, None, *gradients.features, *gradients.weights, *gradients.biases
 
 
 def _sample(device: torch.device) -> list[Tensor]:
@@ -137,4 +173,4 @@ def _sample(device: torch.device) -> list[Tensor]:
     return results
 
 
-OP = Op("head_loss", loading.cuda, _sample)
+OP: Op[DetectionKernels] = Op("head_loss", loading.cuda, _sample)

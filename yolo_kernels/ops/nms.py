@@ -7,31 +7,51 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
+from ..kernels.allocation import empty
 from ..kernels.devices import launch
+from ..kernels.interfaces import DetectionKernels
 from ..reference import nms as reference
-from ..reference.nms import MOST_CANDIDATES, NmsOptions, PaddedBoxes
-from ..runtime.checks import check_floating
-from ..runtime.dispatch import Op, is_compiled, is_traced, sample_values
+from ..reference.decode import Decoding
+from ..reference.nms import NmsOptions
+from ..runtime.checks import ArgumentError, check_floating
+from ..runtime.dispatch import Op, is_compiled, is_recorded, sample_values
 from ..runtime.nms_arguments import (
     Classes,
+    box_limit,
     check_label_classes,
     class_mask,
+    count_of,
     fraction,
     label_rows,
-    whole_number,
 )
 from ..runtime.target_checks import INDEX_LIMIT, readable
 from .decode import check_levels, check_size, evenly_spaced, sample_levels
 
+_ALREADY_DECODED = None, None, False  # what the kernel takes in place of a Decoding
+
+
+class PaddedBoxes(NamedTuple):
+    boxes: Tensor
+    """(batch, max_det, 6 + nm) float32: corners, score, class and masks. Best first, then zeros."""
+    counts: Tensor
+    """(batch,) int32: how many of each image's rows are boxes."""
+
+    def unpadded(self) -> list[Tensor]:
+        """Each image's boxes. On a GPU, this waits for the counts."""
+        room = self.boxes.shape[1]
+        if is_recorded(self.counts) and not is_compiled():  # a trace would keep counts as constants
+            is_box = torch.arange(room, device=self.counts.device) < self.counts[:, None]
+            return [rows[chosen] for rows, chosen in zip(self.boxes.unbind(), is_box.unbind(), strict=True)]
+        sizes = [size for count in self.counts.tolist() for size in (count, room - count)]
+        return list(self.boxes.flatten(0, 1).split_with_sizes(sizes)[::2])
+
 
 class _Source(NamedTuple):
-    """Each level's logits, or one decoded tensor and no anchors."""
+    """Each level's logits and how to decode them, or one decoded tensor."""
 
     levels: list[Tensor]
     rows: int
-    anchors: Any = None
-    strides: Any = None
-    classic: bool = False
+    decoding: Decoding | None = None
 
 
 def non_max_suppression(
@@ -42,7 +62,7 @@ def non_max_suppression(
     agnostic: bool = False,
     multi_label: bool = False,
     labels: Sequence[Tensor] = (),
-    max_det: int = 300,
+    max_det: int | None = 300,
     nm: int = 0,
 ) -> list[Tensor]:
     """Each image's (boxes, 6 + nm) float32 detections, best first: corners, score, class, mask coefficients.
@@ -53,11 +73,11 @@ def non_max_suppression(
         prediction: (batch, rows, 5 + classes + nm), or the tuple that a model returns in evaluation mode.
         conf_thres: Objectness, and its product with the class probability, must be above this.
         iou_thres: A box is dropped if its IoU with a better one that was kept is above this.
-        classes: The classes to keep. By default, all.
+        classes: The classes to keep. By default, all. A number that is no class matches nothing.
         agnostic: Let boxes of different classes suppress each other.
         multi_label: Make a candidate of each class of a row that passes, and not only of its best.
         labels: For each image, (rows, 5) boxes to add with a score of 1: class, and xywh in pixels.
-        max_det: The most boxes per image.
+        max_det: The most boxes per image, or None for no limit.
         nm: How many of the last channels are mask coefficients.
     """
     source = _decoded(prediction)
@@ -76,7 +96,7 @@ def nms(
     agnostic: bool = False,
     multi_label: bool = False,
     labels: Sequence[Tensor] = (),
-    max_det: int = 300,
+    max_det: int | None = 300,
     nm: int = 0,
 ) -> PaddedBoxes:
     """`non_max_suppression` as padded boxes and counts, with no host synchronisation."""
@@ -94,7 +114,7 @@ def nms_from_logits(
     agnostic: bool = False,
     multi_label: bool = False,
     labels: Sequence[Tensor] = (),
-    max_det: int = 300,
+    max_det: int | None = 300,
     nm: int = 0,
     classic: bool = False,
 ) -> PaddedBoxes:
@@ -102,9 +122,9 @@ def nms_from_logits(
 
     A row whose objectness fails costs one load and a comparison. Mask coefficients get no sigmoid.
     """
-    rows = check_levels(levels, anchors, strides)
+    rows = check_levels(levels, Decoding(anchors, strides, classic))
     levels = [evenly_spaced(readable(logits)) for logits in levels]
-    source = _Source(levels, rows, readable(anchors), readable(strides), bool(classic))
+    source = _Source(levels, rows, Decoding(readable(anchors), readable(strides), bool(classic)))
     return _suppress(source, conf_thres, iou_thres, classes, agnostic, multi_label, labels, max_det, nm)
 
 
@@ -114,7 +134,7 @@ def _decoded(prediction: Any) -> _Source:
     check_floating("prediction", prediction)
     if prediction.dim() != 3:
         advice = ". These look like logits: put the model in evaluation mode" if prediction.dim() == 5 else ""
-        raise ValueError(
+        raise ArgumentError(
             f"prediction must be (batch, rows, 5 + classes), not {tuple(prediction.shape)}{advice}"
         )
     check_size(*prediction.shape[1:])
@@ -129,7 +149,7 @@ def _suppress(
     agnostic: bool,
     multi_label: bool,
     labels: Sequence[Tensor],
-    max_det: int,
+    max_det: int | None,
     masks: int,
 ) -> PaddedBoxes:
     if is_compiled():
@@ -140,30 +160,36 @@ def _suppress(
     device, batch, channels = first.device, first.shape[0], first.shape[-1]
     thresholds = fraction("conf_thres", conf_thres), fraction("iou_thres", iou_thres)
     options = NmsOptions(*thresholds, bool(agnostic), bool(multi_label))
-    max_det, masks = min(whole_number("max_det", max_det), MOST_CANDIDATES), whole_number("nm", masks)
+    room, masks = box_limit(max_det), count_of("nm", masks, INDEX_LIMIT)
     classes = channels - 5 - masks
     if classes < 1:
-        raise ValueError(f"{channels} channels leave no class after a box, objectness and {masks} masks")
+        raise ArgumentError(f"{channels} channels leave no class after a box, objectness and {masks} masks")
     wanted = class_mask(chosen, classes, device)
     known = label_rows(labels, batch, classes, masks, device) if labels is not None and len(labels) else None
     extra, rows = ([], source.rows) if known is None else ([known], source.rows + known.shape[1])
     if rows * classes > INDEX_LIMIT:
-        raise ValueError(f"{rows} rows of {classes} classes are more than {INDEX_LIMIT} scores per image")
+        raise ArgumentError(f"{rows} rows of {classes} classes are more than {INDEX_LIMIT} scores per image")
+    if max_det is None:
+        if is_recorded(first):
+            raise ArgumentError("max_det must be a number under tracing, which records one step for each box")
+        room = min(room, rows * classes if multi_label else rows)
 
-    boxes = first.new_empty((batch, max_det, 6 + masks), dtype=torch.float32)
-    counts = first.new_empty(batch, dtype=torch.int32)
-    if 0 in (batch, rows, max_det):
-        return PaddedBoxes(boxes.zero_(), counts.zero_())
+    if 0 in (batch, rows, room):
+        boxes = first.new_zeros((batch, room, 6 + masks), dtype=torch.float32)
+        return PaddedBoxes(boxes, first.new_zeros(batch, dtype=torch.int32))
     kernels = OP.kernels(first)
     if kernels is None:
-        if source.anchors is not None:
-            first = reference.decode_with_masks(source.levels, *source[2:], masks)
+        if source.decoding is not None:
+            first = reference.decode_with_masks(source.levels, source.decoding, masks)
         prediction = torch.cat([first.detach().float(), *extra], 1)
-        return reference.nms(prediction, options, wanted, max_det, masks, is_traced(prediction))
+        return PaddedBoxes(*reference.nms(prediction, options, wanted, room, masks, is_recorded(prediction)))
+    found = PaddedBoxes(
+        empty(first, (batch, room, 6 + masks), torch.float32), empty(first, (batch,), torch.int32)
+    )
     size = kernels.nms_workspace_bytes(batch, rows, classes, options.multi_label)
-    workspace = first.new_empty(size, dtype=torch.uint8)
-    launch(kernels.nms, device, source.levels + extra, *source[2:], options, wanted, workspace, boxes, counts)
-    return PaddedBoxes(boxes, counts)
+    workspace, decoding = empty(first, (size,), torch.uint8), source.decoding or _ALREADY_DECODED
+    launch(kernels.nms, device, source.levels + extra, *decoding, options, wanted, workspace, *found)
+    return found
 
 
 def _sample(device: torch.device) -> list[Tensor]:
@@ -175,4 +201,4 @@ def _sample(device: torch.device) -> list[Tensor]:
     ]
 
 
-OP = Op("nms", loading.cuda, _sample)
+OP: Op[DetectionKernels] = Op("nms", loading.cuda, _sample)

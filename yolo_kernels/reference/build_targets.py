@@ -1,6 +1,6 @@
-"""Which anchors and cells answer for each target. The arithmetic is float32 whatever the inputs' dtype."""
+"""Assigns each target to anchors and cells. The arithmetic is float32 whatever the inputs' dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,40 +11,51 @@ NEIGHBOUR_SHIFTS = ((0.0, 0.0), (0.5, 0.0), (0.0, 0.5), (-0.5, 0.0), (0.0, -0.5)
 
 FAULTS = (
     "a value is NaN or infinite",
-    "the image index is not a whole number from 0 to the batch size minus one",
-    "the class is not a whole number from 0 to the number of classes minus one",
+    "the image index is not a whole number that indexes the batch",
+    "the class is not a whole number that indexes the classes",
     "the width or height is negative",
 )
+
+LARGEST_INDEX = 2**24  # float32 holds every whole number up to here
 
 
 class Matches(NamedTuple):
     """Each level's matches, ordered by neighbour, anchor and row, then zeros up to a fixed capacity."""
 
     indices: Tensor
-    """int32 (levels, capacity, 5): image, anchor, y, x and class."""
+    """int32 (levels, capacity, 5): image, anchor, y, x and class. A negative class stays negative."""
     boxes: Tensor
     """float32 (levels, capacity, 4): the centre relative to the cell, and the size, in grid units."""
     counts: Tensor
     """int32 (levels,): how many matches each level has."""
 
 
-def allocate_matches(targets: Tensor, anchors: Tensor) -> Matches:
+def _zeros(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return like.new_zeros(shape, dtype=dtype)
+
+
+def allocate_matches(targets: Tensor, anchors: Tensor, new: Callable[..., Tensor] = _zeros) -> Matches:
     levels, per_level, _ = anchors.shape
-    capacity, device = len(NEIGHBOUR_SHIFTS) * per_level * targets.shape[0], targets.device
+    capacity = len(NEIGHBOUR_SHIFTS) * per_level * targets.shape[0]
     return Matches(
-        torch.empty(levels, capacity, 5, dtype=torch.int32, device=device),
-        torch.empty(levels, capacity, 4, dtype=torch.float32, device=device),
-        torch.empty(levels, dtype=torch.int32, device=device),
+        new(targets, (levels, capacity, 5), torch.int32),
+        new(targets, (levels, capacity, 4), torch.float32),
+        new(targets, (levels,), torch.int32),
     )
 
 
 def first_fault(targets: Tensor, images: int, classes: int) -> tuple[int, int] | None:
-    """The first bad row, and the position of its cause in `FAULTS`."""
-    targets = targets.float()
-    indices = targets[:, :2]
-    bad_indices = (indices < 0) | (indices >= targets.new_tensor([images, classes])) | (indices.frac() != 0)
-    causes = [~targets.isfinite().all(1), *bad_indices.unbind(1), (targets[:, 4:] < 0).any(1)]
-    faults = torch.stack(causes, 1).nonzero()
+    """The first bad row, and the position of its cause in `FAULTS`.
+
+    A row of zero width or height is padding, whatever else it holds. A negative index counts from the end.
+    With a single class there is no class loss, so any whole number will do as the class.
+    """
+    targets = targets.detach().float()
+    indices, sizes = targets[:, :2], targets[:, 4:]
+    limits = targets.new_tensor([images, classes if classes > 1 else LARGEST_INDEX])
+    bad_indices = (indices < -limits) | (indices >= limits) | (indices.frac() != 0)
+    causes = [~targets.isfinite().all(1), *bad_indices.unbind(1), (sizes < 0).any(1)]
+    faults = (torch.stack(causes, 1) & (sizes != 0).all(1, True)).nonzero()
     return (int(faults[0, 0]), int(faults[0, 1])) if len(faults) else None
 
 
@@ -76,12 +87,20 @@ def match_level(
 
 
 def build_targets(
-    targets: Tensor, anchors: Tensor, grid_sizes: Sequence[Sequence[int]], anchor_t: float, classic: bool
+    targets: Tensor,
+    anchors: Tensor,
+    grid_sizes: Sequence[Sequence[int]],
+    anchor_t: float,
+    classic: bool,
+    images: int = 0,
 ) -> Matches:
-    matches = Matches(*(tensor.zero_() for tensor in allocate_matches(targets, anchors)))
+    """`images` is the batch size, from which a negative image index counts."""
+    matches = allocate_matches(targets, anchors)
     for level, grid_size in enumerate(grid_sizes):
         indices, boxes = match_level(targets, anchors[level], grid_size, anchor_t, classic)
-        matches.indices[level, : len(boxes)] = indices
-        matches.boxes[level, : len(boxes)] = boxes
-        matches.counts[level] = len(boxes)
+        indices[:, 0] += images * (indices[:, 0] < 0)
+        count = boxes.shape[0]
+        matches.indices[level, :count] = indices
+        matches.boxes[level, :count] = boxes
+        matches.counts[level] = count
     return matches

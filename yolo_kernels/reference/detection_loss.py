@@ -12,17 +12,20 @@ from .build_targets import match_level
 
 
 class LossOptions(NamedTuple):
-    """The loss's settings, under upstream's names where it has them."""
+    """The loss's settings, under upstream's names where it has them.
 
-    box: float = 0.05
+    A gain or weight may be a tensor: a learnable one, for example, or a `cls_pw` for each class.
+    """
+
+    box: float | Tensor = 0.05
     """The gain of the box loss."""
-    obj: float = 1.0
+    obj: float | Tensor = 1.0
     """The gain of the objectness loss."""
-    cls: float = 0.5
+    cls: float | Tensor = 0.5
     """The gain of the class loss."""
-    obj_pw: float = 1.0
+    obj_pw: float | Tensor = 1.0
     """The weight of the positive term of the objectness loss."""
-    cls_pw: float = 1.0
+    cls_pw: float | Tensor = 1.0
     """The weight of the positive term of the class loss."""
     fl_gamma: float = 0.0
     """The exponent of the focal factor, which is left out at zero."""
@@ -52,9 +55,9 @@ def decode_boxes(logits: Tensor, anchors: Tensor, classic: bool) -> Tensor:
     return torch.cat([doubled[..., :2] - 0.5, doubled[..., 2:].square() * anchors], -1)
 
 
-def _mean_bce(logits: Tensor, targets: Tensor, positive_weight: float, gamma: float) -> Tensor:
-    weight = logits.new_full((), positive_weight)
-    loss = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weight, reduction="none")
+def _mean_bce(logits: Tensor, targets: Tensor, positive_weight: float | Tensor, gamma: float) -> Tensor:
+    # F.binary_cross_entropy_with_logits would give `positive_weight` no gradient.
+    loss = (targets - 1) * F.logsigmoid(-logits) - positive_weight * targets * F.logsigmoid(logits)
     if gamma > 0:
         miss = targets * (-logits).sigmoid() + (1 - targets) * logits.sigmoid()
         loss = loss * (0.25 * targets + 0.75 * (1 - targets)) * miss.clamp(min=1e-30) ** gamma
@@ -63,29 +66,31 @@ def _mean_bce(logits: Tensor, targets: Tensor, positive_weight: float, gamma: fl
 
 def _objectness_targets(cells: Tensor, iou: Tensor, count: int, options: LossOptions) -> Tensor:
     values = 1 - options.gr + options.gr * iou.clamp(min=0)
-    order = iou.argsort(stable=True) if options.sort_obj_iou else torch.arange(len(iou), device=iou.device)
-    ranks = torch.arange(1, len(iou) + 1, device=iou.device)
+    order = (
+        iou.argsort(stable=True) if options.sort_obj_iou else torch.arange(iou.shape[0], device=iou.device)
+    )
+    ranks = torch.arange(1, iou.shape[0] + 1, device=iou.device)
     winners = cells.new_zeros(count).scatter_reduce(0, cells[order], ranks, "amax")
     return F.pad(values[order], (1, 0))[winners]
 
 
 def _level_losses(logits: Tensor, targets: Tensor, anchors: Tensor, options: LossOptions) -> Tensor:
-    _, per_level, height, width, channels = logits.shape
+    batch, per_level, height, width, channels = logits.shape
     indices, boxes = match_level(targets, anchors, (height, width), options.anchor_t, options.classic)
     image, anchor, y, x, label = indices.unbind(1)
-    matched, objectness = widen(logits[image, anchor, y, x]), widen(logits[..., 4]).flatten()
+    matched, objectness = widen(logits[image, anchor, y, x]), widen(logits[..., 4])
 
-    predicted = decode_boxes(matched[:, :4], anchors.detach().float()[anchor], options.classic)
+    predicted = decode_boxes(matched[:, :4], widen(anchors)[anchor], options.classic)
     iou = box_iou(predicted, boxes.to(predicted.dtype), options.iou, "xywh")
-    box_loss = (1 - iou).sum() / max(1, len(iou))
+    box_loss = (1 - iou).mean() if len(iou) else iou.sum()
 
-    cells = ((image * per_level + anchor) * height + y) * width + x
-    wanted = _objectness_targets(cells, iou.detach(), len(objectness), options)
+    cells = ((image % batch * per_level + anchor) * height + y) * width + x
+    wanted = _objectness_targets(cells, iou.detach(), objectness.numel(), options).view_as(objectness)
     objectness_loss = _mean_bce(objectness, wanted, options.obj_pw, options.fl_gamma)
 
     class_loss = torch.zeros_like(box_loss)
     if channels > 6 and len(iou):
-        wanted = F.one_hot(label, channels - 5).to(matched.dtype)
+        wanted = F.one_hot(label % (channels - 5), channels - 5).to(matched.dtype)
         wanted = wanted * (1 - options.label_smoothing) + options.label_smoothing / 2
         class_loss = _mean_bce(matched[:, 5:], wanted, options.cls_pw, options.fl_gamma)
     return torch.stack([box_loss, objectness_loss, class_loss])
@@ -97,9 +102,10 @@ def detection_loss(
     levels = [_level_losses(logits, targets, anchors[i], options) for i, logits in enumerate(predictions)]
     box, objectness, classes = torch.stack(levels, 1)
     balanced = objectness * balance.clone()
-    parts = torch.stack([options.box * box.sum(), options.obj * balanced.sum(), options.cls * classes.sum()])
+    terms = options.box * box.sum(), options.obj * balanced.sum(), options.cls * classes.sum()
+    parts = torch.stack([term.reshape(()) for term in terms])
     if options.autobalance_level >= 0:
         updated = 0.9999 * balance + 0.0001 / objectness.detach()
         is_finite = (objectness.detach() + updated).isfinite().all()
         balance.copy_(torch.where(is_finite, updated / updated[options.autobalance_level], balance))
-    return parts.sum(0, keepdim=True) * len(predictions[0]), parts.detach()
+    return parts.sum(0, keepdim=True) * predictions[0].shape[0], parts.detach()

@@ -7,41 +7,22 @@ import torch
 from torch import Tensor
 
 from ..models.boxes import centres_to_corners
-from .decode import decode
+from .decode import Decoding, decode
 
 MOST_CANDIDATES = 30000  # per image: the best take part, and the others are dropped
 
 
 class NmsOptions(NamedTuple):
-    """It mirrors the struct in csrc/math/nms.h, field for field."""
-
     confidence_threshold: float
     iou_threshold: float
     agnostic: bool
     multi_label: bool
 
 
-class PaddedBoxes(NamedTuple):
-    boxes: Tensor
-    """(batch, max_det, 6 + nm) float32: corners, score, class and masks. Best first, then zeros."""
-    counts: Tensor
-    """(batch,) int32: how many of each image's rows are boxes."""
-
-    def unpadded(self) -> list[Tensor]:
-        """Each image's boxes, as views. On a GPU, this waits for the counts."""
-        room = self.boxes.shape[1]
-        sizes = [size for count in self.counts.tolist() for size in (count, room - count)]
-        return list(self.boxes.flatten(0, 1).split_with_sizes(sizes)[::2])
-
-
-def decode_with_masks(
-    levels: Sequence[Tensor], anchors: Tensor, strides: Tensor, classic: bool, masks: int
-) -> Tensor:
+def decode_with_masks(levels: Sequence[Tensor], decoding: Decoding, masks: int) -> Tensor:
     """In float32. The last `masks` channels are coefficients, and get no sigmoid."""
     first_mask = levels[0].shape[4] - masks
-    decoded = decode(
-        [logits[..., :first_mask].float() for logits in levels], anchors.float(), strides, classic
-    )
+    decoded = decode([logits[..., :first_mask].float() for logits in levels], decoding)
     coefficients = torch.cat([logits[..., first_mask:].float().flatten(1, 3) for logits in levels], 1)
     return torch.cat([decoded, coefficients], 2)
 
@@ -69,17 +50,25 @@ def _overlaps(a: Tensor, b: Tensor, threshold: float) -> Tensor:
 
 
 def nms(
-    prediction: Tensor, options: NmsOptions, wanted: Tensor | None, max_det: int, masks: int, is_traced: bool
-) -> PaddedBoxes:
-    """Under tracing no step may depend on the data, so it takes every one that any input could need."""
+    prediction: Tensor,
+    options: NmsOptions,
+    wanted: Tensor | None,
+    max_det: int,
+    masks: int,
+    is_recorded: bool,
+) -> tuple[Tensor, Tensor]:
+    """The padded boxes and their counts.
+
+    A trace must hold for other inputs, so with `is_recorded` the loop runs `max_det` times.
+    """
     batch, _, channels = prediction.shape
     classes = channels - 5 - masks
-    if not is_traced:
+    if not is_recorded:
         prediction = _likely_rows(prediction, options.confidence_threshold)
     centres, objectness, probabilities, coefficients = prediction.split([4, 1, classes, masks], 2)
     scores = probabilities * objectness
     passes = _candidates(scores, objectness, options, wanted).flatten(1)
-    limit = MOST_CANDIDATES if is_traced else min(MOST_CANDIDATES, max(1, int(passes.sum(1).max())))
+    limit = MOST_CANDIDATES if is_recorded else min(MOST_CANDIDATES, max(1, int(passes.sum(1).max())))
     ranked = torch.where(passes, scores.flatten(1), 0).sort(dim=1, descending=True, stable=True)
     scores, index = ranked.values[:, :limit, None], ranked.indices[:, :limit, None]
     row, label = index // classes, index % classes
@@ -89,7 +78,7 @@ def nms(
     alive = scores[..., 0] > 0
     kept: list[Tensor] = []
     positions = torch.arange(alive.shape[1], device=alive.device)
-    while len(kept) < max_det and (is_traced or not kept or alive.any()):
+    while len(kept) < max_det and (is_recorded or not kept or alive.any()):
         first = alive.int().argmax(1, True)
         best = candidates.take_along_dim(first[..., None], 1)
         kept.append(torch.where(alive.any(1)[:, None, None], best, 0))
@@ -98,4 +87,4 @@ def nms(
             suppressed = suppressed & (best[..., 5] == candidates[..., 5])
         alive = alive & ~suppressed & (positions != first)
     boxes = torch.cat([*kept, prediction.new_zeros(batch, max_det - len(kept), 6 + masks)], 1)
-    return PaddedBoxes(boxes, (boxes[..., 4] > 0).sum(1, dtype=torch.int32))
+    return boxes, (boxes[..., 4] > 0).sum(1, dtype=torch.int32)

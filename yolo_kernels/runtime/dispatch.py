@@ -67,14 +67,18 @@ def has_user_modes() -> bool:
     return count > 0 and not all(isinstance(dispatch_mode_at(i), TransparentMode) for i in range(count))
 
 
+def is_recorded(tensor: Any) -> bool:
+    """Whether PyTorch's operators are being traced or transformed, so that Python may not read values."""
+    return torch.compiler.is_dynamo_compiling() or type(tensor) not in _PLAIN_TYPES or is_transforming()
+
+
 def is_traced(tensor: Any) -> bool:
-    """Whether something is watching or transforming PyTorch's operators, and would miss a kernel."""
-    return (
-        torch.compiler.is_dynamo_compiling()
-        or type(tensor) not in _PLAIN_TYPES
-        or is_transforming()
-        or has_user_modes()
-    )
+    """Whether anything is watching PyTorch's operators, and would miss a kernel."""
+    return is_recorded(tensor) or has_user_modes()
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def is_compiled() -> bool:

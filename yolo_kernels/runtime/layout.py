@@ -7,6 +7,8 @@ equally far apart. Anything else is copied once.
 import torch
 from torch import Tensor
 
+from ..kernels.allocation import empty
+
 
 def memory_format(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
@@ -14,6 +16,16 @@ def memory_format(channels_last: bool) -> torch.memory_format:
 
 def prefers_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 and x.shape[1] > 1
+
+
+def suggests_channels_last(x: Tensor) -> bool:
+    """Whether PyTorch would lay out a result made from `x` channels-last. A transposed map is not."""
+    (_, channels, height, width), (per_image, per_channel, per_row, per_pixel) = x.shape, x.stride()
+    if channels == 1 or per_channel == 0:
+        return False
+    return (
+        per_pixel >= channels * per_channel and per_row >= width * per_pixel and per_image >= height * per_row
+    )
 
 
 def _is_channel_slice(x: Tensor, channels_last: bool) -> bool:
@@ -38,5 +50,4 @@ def conform(x: Tensor, channels_last: bool) -> Tensor:
 
 def empty_map(like: Tensor, channels: int, channels_last: bool) -> Tensor:
     images, _, height, width = like.shape
-    shape, layout = (images, channels, height, width), memory_format(channels_last)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+    return empty(like, (images, channels, height, width), channels_last=channels_last)

@@ -1,48 +1,75 @@
 """Checks upstream's arguments to NMS, and turns them into what the kernels and the reference take."""
 
-import operator
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.devices import constant
+from ..models import limits
+from ..reference.nms import MOST_CANDIDATES
+from .checks import ArgumentError, ArgumentTypeError
 
 Classes = int | Iterable[int] | Tensor | None
 
 
 def fraction(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, not {value}")
+    try:
+        is_in_range = 0 <= value <= 1
+    except TypeError:
+        raise ArgumentTypeError(f"{name} must be a number, not {type(value).__name__}") from None
+    if not is_in_range:
+        raise ArgumentError(f"{name} must be from 0 to 1, not {value}")
     return float(value)
 
 
+def count_of(name: str, value: Any, highest: int) -> int:
+    try:
+        return limits.whole_number(value.item() if isinstance(value, Tensor) else value, name, 0, highest)
+    except ValueError as error:
+        kind = ArgumentError if isinstance(value, numbers.Integral) else ArgumentTypeError
+        raise kind(*error.args) from None
+
+
 def whole_number(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < 0:
-        raise ValueError(f"{name} must not be negative, but is {value}")
-    return operator.index(value)
+    return box_limit(value)
+
+
+def box_limit(max_det: Any) -> int:
+    """`max_det` as a number. No image has more than MOST_CANDIDATES boxes, so that also stands for None."""
+    if max_det is None or (isinstance(max_det, numbers.Real | Tensor) and float(max_det) > MOST_CANDIDATES):
+        return MOST_CANDIDATES
+    return count_of("max_det", max_det, MOST_CANDIDATES)
+
+
+def _listed(classes: Any) -> list[Any]:
+    values = classes.tolist() if isinstance(classes, Tensor | np.ndarray) else classes
+    return list(values) if isinstance(values, Iterable) else [values]
 
 
 def chosen_classes(classes: Classes, count: int) -> frozenset[int] | None:
+    """The classes as a set, for callers that refuse a class which the model lacks."""
     if classes is None:
         return None
-    chosen = classes.tolist() if hasattr(classes, "tolist") else classes
-    labels = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+    labels = _listed(classes)
     for label in labels:
         if label not in range(count):
-            raise ValueError(f"classes has {label!r}, but the model's classes are 0 to {count - 1}")
+            raise ArgumentError(f"classes has {label!r}, but the model's classes are 0 to {count - 1}")
     return frozenset(map(int, labels))
 
 
 def class_mask(classes: Classes, count: int, device: torch.device) -> Tensor | None:
-    """One for each class that is wanted, and zero for the others."""
-    if (chosen := chosen_classes(classes, count)) is None:
+    """One for each wanted class and zero for the others. A number that is no class matches nothing."""
+    if classes is None:
         return None
+    labels = _listed(classes)
+    for label in labels:
+        if not isinstance(label, numbers.Real | Tensor):
+            raise ArgumentTypeError(f"classes has {label!r}, which is not a number")
+    chosen = set(map(float, labels))
     return constant(tuple(float(label in chosen) for label in range(count)), device)
 
 
@@ -50,7 +77,7 @@ def check_label_classes(labels: Sequence[Tensor], classes: int) -> None:
     for image, rows in enumerate(labels):
         for row, label in enumerate(rows[:, 0].tolist() if len(rows) else ()):
             if label not in range(classes):
-                raise ValueError(
+                raise ArgumentError(
                     f"row {row} of labels[{image}] has class {label:g}, but classes are 0 to {classes - 1}"
                 )
 
@@ -60,11 +87,13 @@ def label_rows(
 ) -> Tensor | None:
     """A priori labels as decoded rows that are certain of their class. The padding has no objectness."""
     if len(labels) != batch:
-        raise ValueError(f"labels must have an entry for each of the {batch} images, not {len(labels)}")
+        raise ArgumentError(f"labels must have an entry for each of the {batch} images, not {len(labels)}")
     for image, rows in enumerate(labels):
         if len(rows) and not (isinstance(rows, Tensor) and rows.shape[1:] == (5,)):
             found = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
-            raise ValueError(f"labels[{image}] must be a (rows, 5) tensor of class, x, y, w, h; not {found}")
+            raise ArgumentError(
+                f"labels[{image}] must be a (rows, 5) tensor of class, x, y, w, h; not {found}"
+            )
     if not any(map(len, labels)):
         return None
     if device.type != "cuda":

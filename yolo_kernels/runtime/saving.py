@@ -1,12 +1,13 @@
-"""Tensors kept for a backward kernel, which trusts their sizes.
+"""Saves tensors for a backward kernel, which trusts their sizes.
 
-Autograd notices writes to a saved tensor, but not an assignment to its `data`, as in pruning or `half()`. And
-a saved-tensor hook may hand back other strides, as `save_on_cpu` does: `saved` makes vectors contiguous,
-and its caller lays out the rest again.
+Autograd notices a write to a saved tensor, but not an assignment to its `data`, as pruning and `half()` make.
+`saved` therefore checks each shape, dtype and device. A saved-tensor hook such as `save_on_cpu` may also
+change strides: `saved` makes vectors contiguous, and its caller must restore the layout of the others.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -26,4 +27,10 @@ def saved(ctx: Any) -> list[Any]:
         raise RuntimeError(
             f"a tensor was replaced between forward and backward: it was {before}, and is {after}"
         )
-    return [tensor.contiguous() if tensor is not None and tensor.dim() == 1 else tensor for tensor in tensors]
+    return [x if x is None or x.dim() != 1 or x.is_contiguous() else _contiguous(x) for x in tensors]
+
+
+@torch.enable_grad()
+def _contiguous(vector: Tensor) -> Tensor:
+    """The copy keeps its history, for a backward pass that differentiates the reference."""
+    return vector.contiguous()

@@ -1,39 +1,38 @@
 """Checks of targets and anchors.
 
-Kernels skip a bad row and leave its number and cause in a word of host memory. On the CPU that raises at
-once. A GPU writes the word, which is pinned, when it gets there, and the next call raises: nothing waits.
+A kernel skips a bad row, and writes its number and the cause to a status word in host memory. On the CPU the
+same call raises. A GPU writes to the pinned word whenever it gets there, so the next call raises, and the
+host never waits.
 """
 
 import functools
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.arguments import MAX_LEVELS
+from ..kernels.devices import launch
 from ..reference.build_targets import FAULTS, NEIGHBOUR_SHIFTS, first_fault
-from .checks import check_floating
+from .checks import ArgumentError, check_floating
 from .dispatch import KERNEL_DTYPES
 
 INDEX_LIMIT = 2**31 - 2**20  # kernels number slots and cells in int32, and may step past the last
 
 
-def check_shapes(targets: Tensor, anchors: Tensor, levels: int, device: torch.device | None) -> None:
-    check_floating("targets", targets, device)
-    check_floating("anchors", anchors, targets.device)
-    rows, sizes = targets.shape, anchors.shape
-    if len(rows) != 2 or rows[1] != 6:
-        raise ValueError(f"targets must be (rows, 6): image, class, x, y, w, h; not {tuple(rows)}")
-    if not 1 <= levels <= MAX_LEVELS:
-        raise ValueError(f"there must be 1 to {MAX_LEVELS} levels, not {levels}")
-    if len(sizes) != 3 or sizes[0] != levels or sizes[1] < 1 or sizes[2] != 2:
-        raise ValueError(f"anchors must be ({levels}, anchors per level, 2), not {tuple(sizes)}")
-    if len(NEIGHBOUR_SHIFTS) * levels * sizes[1] * rows[0] > INDEX_LIMIT:
-        raise ValueError(f"{rows[0]} targets could make more than {INDEX_LIMIT} matches")
+def check_targets(targets: Tensor, anchors: Tensor) -> None:
+    """Check the shape of `targets`, given anchors that have passed `check_anchors`."""
+    check_floating("targets", targets, anchors.device)
+    shape = targets.shape
+    if len(shape) != 2 or shape[1] != 6:
+        raise ArgumentError(f"targets must be (rows, 6): image, class, x, y, w, h; not {tuple(shape)}")
+    if len(NEIGHBOUR_SHIFTS) * (anchors.numel() // 2) * shape[0] > INDEX_LIMIT:
+        raise ArgumentError(f"{shape[0]} targets could make more than {INDEX_LIMIT} matches")
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """Matching is in float32, so wider inputs lose nothing by being narrowed first."""
+    """`tensor` in a dtype that kernels read. They compute in float32, so float64 is narrowed to that."""
     return tensor if tensor.dtype in KERNEL_DTYPES else tensor.float()
 
 
@@ -41,11 +40,11 @@ def _error(row: int, cause: int, targets: Tensor | None) -> ValueError:
     if targets is None:
         return ValueError(f"row {row} of an earlier call's targets was bad, and was skipped: {FAULTS[cause]}")
     values = ", ".join(f"{value:g}" for value in targets[row].tolist())
-    return ValueError(f"row {row} of the targets is bad: {FAULTS[cause]} (the row is {values})")
+    return ArgumentError(f"row {row} of the targets is bad: {FAULTS[cause]} (the row is {values})")
 
 
 def check_rows(targets: Tensor, images: int, classes: int) -> None:
-    """What the kernels check, for the reference."""
+    """The check that the kernels make on each row, for calls that take the reference."""
     if fault := first_fault(targets, images, classes):
         raise _error(*fault, targets)
 
@@ -89,3 +88,12 @@ def status_for(device: torch.device) -> Status:
     if _cpu.status is None:
         _cpu.status = Status(deferred=False)
     return _cpu.status
+
+
+def launch_checked(kernel: Callable[..., None], targets: Tensor, *arguments: Any) -> None:
+    """Launch `kernel(*arguments, status)`, and raise if it, or an earlier one on a GPU, met a bad row."""
+    device = targets.device
+    status = status_for(device)
+    status.before_launch()
+    launch(kernel, device, *arguments, status.tensor)
+    status.after_launch(targets)

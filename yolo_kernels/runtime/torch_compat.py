@@ -16,6 +16,7 @@ from torch.utils import _device, _pytree
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Modes and transforms.
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 DefaultDeviceMode = _device.DeviceContext  # what `with torch.device(...)` and `set_default_device` enter
 has_function_modes = torch._C._is_torch_function_mode_enabled
 function_mode_count = torch._C._len_torch_function_stack
@@ -26,10 +27,11 @@ is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # as `is_grad
 
 
 def is_transforming() -> bool:
-    """Whether `torch.jit.trace`, a `torch.func` transform or forward-mode autograd is active."""
+    """Whether `torch.jit.trace`, `make_fx`, a `torch.func` transform or forward-mode autograd is active."""
     return (
         torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(_PROXY_MODE) is not None
         or forward_ad._current_level >= 0
     )
 
