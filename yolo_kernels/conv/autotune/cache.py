@@ -1,6 +1,6 @@
 """Keeps measured times on disk. It is only a cache: whatever cannot be read or written is measured again.
 
-Each call has a file of its own, which is replaced whole. So processes that tune at once need no lock.
+Each kind of call has a file of its own, which is replaced whole, so processes that tune at once need no lock.
 """
 
 import contextlib
@@ -8,10 +8,10 @@ import hashlib
 import json
 import math
 import os
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+from ...files import writing
 from .trials import Times
 
 VERSION = 1
@@ -24,7 +24,7 @@ def _path(subject: str) -> Path:
 
 
 def read(subject: str, names: Collection[str]) -> dict[str, Times] | None:
-    """The times of exactly these candidates. `subject` holds all that they depend on."""
+    """The times of these candidates, if all are there. `subject` spells out all that they depend on."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         record = json.loads(_path(subject).read_bytes())
         times = {name: Times(**record["times"][name]) for name in names}
@@ -35,15 +35,10 @@ def read(subject: str, names: Collection[str]) -> dict[str, Times] | None:
 
 
 def write(subject: str, times: dict[str, Times]) -> None:
-    path = _path(subject)
     record = {
         "version": VERSION,
         "subject": subject,
         "times": {name: own._asdict() for name, own in times.items()},
     }
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_text(json.dumps(record, indent=1))
-            draft.replace(path)
+    with contextlib.suppress(OSError), writing(_path(subject), "w") as file:
+        json.dump(record, file, indent=1)

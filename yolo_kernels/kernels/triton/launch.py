@@ -4,30 +4,33 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from triton.runtime.jit import JITFunction
 
-from .. import devices
+from .. import devices, rehearsal
+from ..compiler.variant import Variant
 
 PLANS = 4096  # per cache; a model has about 30 shapes per image size
 # Per thread, for the larger kernels. Left to itself, ptxas spills a few in order to fit one more block.
 AMPLE_REGISTERS = 128
 
-
 Pointers = Tensor | tuple[Tensor | None, ...] | None
+Runner = Callable[..., None]
+"""Takes a raw stream and then the addresses, nested as the pointers were."""
 
 
-def _addresses(arguments: tuple[Pointers, ...], key: list[Any]) -> tuple[Any, ...]:
+def _addresses(pointers: tuple[Pointers, ...], key: list[Any]) -> list[Any]:
     """Adds to `key` what Triton specialises a pointer on: its presence, dtype, and whether 16 divides it."""
     addresses: list[Any] = []
-    for argument in arguments:
-        if argument is None:
+    for pointer in pointers:
+        if pointer is None:
             addresses.append(None)
             key.append(None)
-        elif isinstance(argument, tuple):
-            addresses.append(_addresses(argument, key))
+        elif isinstance(pointer, tuple):
+            addresses.append(tuple(_addresses(pointer, key)))
         else:
-            addresses.append(address := argument.data_ptr())
-            key += argument.dtype, address & 15
-    return tuple(addresses)
+            addresses.append(address := pointer.data_ptr())
+            key.append((pointer.dtype, "unaligned") if address & 15 else pointer.dtype)
+    return addresses
 
 
 class Launch:
@@ -40,18 +43,40 @@ class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], scalars: dict[str, Any], **options: int) -> None:
         self.kernel, self.grid, self.options = kernel, (*grid, 1)[:3], options
         self.scalars = tuple(scalars[name] for name in kernel.arg_names if name in scalars)
-        self.runners: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self._runners: dict[tuple[Any, ...], Runner] = {}
 
-    def __call__(self, first: Tensor, *rest: Pointers) -> None:
-        devices.launch(self._run, first.device, (first, *rest))
+    def __call__(self, *pointers: Any) -> None:
+        """The first pointer must be a tensor. Its device's current stream gets the kernel."""
+        devices.launch(self._run, pointers[0].device, pointers)
 
-    def _run(self, tensors: tuple[Pointers, ...], stream: int) -> None:
+    def runner(self, *pointers: Any) -> Runner:
+        """Compiles and loads the kernel for pointers like these: see `_addresses`. It launches nothing."""
+        return devices.launch(lambda _: self._load(pointers), pointers[0].device)
+
+    def _run(self, pointers: tuple[Pointers, ...], stream: int) -> None:
         key: list[Any] = []
-        addresses = _addresses(tensors, key)
-        runner = self.runners.get(signature := tuple(key))
-        if runner is not None:
-            runner(*addresses, *self.scalars, stream=stream)
-            return
-        compiled = self.kernel[self.grid](*tensors, *self.scalars, **self.options)
-        if compiled is not None:  # the interpreter compiles nothing
-            self.runners[signature] = compiled[self.grid]
+        addresses = _addresses(pointers, key)
+        runner = self._runners.get(tuple(key))
+        if rehearsal.state.variants is not None:
+            if runner is None and isinstance(self.kernel, JITFunction):
+                variant = Variant.unless_loaded(self.kernel, (*pointers, *self.scalars), self.options)
+                rehearsal.state.variants.update(filter(None, [variant]))
+        elif runner is not None:
+            runner(stream, *addresses)
+        elif isinstance(self.kernel, JITFunction):
+            runner = self._runners[tuple(key)] = self._load(pointers)
+            runner(stream, *addresses)
+        else:  # Triton's interpreter, which takes tensors
+            self.kernel[self.grid](*pointers, *self.scalars, **self.options)
+
+    def _load(self, pointers: tuple[Pointers, ...]) -> Runner:
+        compiled = self.kernel.warmup(*pointers, *self.scalars, grid=self.grid, **self.options)
+        launcher = compiled.run  # reading this loads the module, and so sets `function`
+        (x, y, z), function, metadata = self.grid, compiled.function, compiled.packed_metadata
+        scalars = self.scalars
+
+        def runner(stream: int, *addresses: Any) -> None:
+            # The three Nones are the description and the hooks for Triton's own profiler.
+            launcher(x, y, z, stream, function, metadata, None, None, None, *addresses, *scalars)
+
+        return runner
