@@ -86,7 +86,7 @@ def test_gpu_kernels_pass_their_first_use_check_in_any_context(name, backend):
         backend = "interpreted" if op.load_gpu is loading.triton else "emulated"
     state = torch.get_rng_state()
     with running_on(backend) as device, torch.inference_mode(), torch.autocast(device.type):
-        assert op.verified(dispatch._override.backend, device).problem == ""
+        assert op.verified(dispatch.override(), device).problem == ""
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -1,4 +1,4 @@
-"""Groups of arguments. Each mirrors the struct of the same name in csrc/, field for field."""
+"""Groups of arguments. The extension reads them by field name, into the structs of the same names in csrc/."""
 
 from typing import NamedTuple
 

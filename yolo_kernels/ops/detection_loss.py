@@ -26,7 +26,7 @@ from ..runtime.dispatch import (
 from ..runtime.higher_order import needs_reference, reference_gradients
 from ..runtime.saving import save, saved
 from ..runtime.target_checks import INDEX_LIMIT, check_rows, check_targets, launch_checked, readable
-from ..runtime.torch_compat import constant_when_compiled
+from ..runtime.torch_compat import constant_when_compiled, foreach_mul
 from .build_targets import sample_targets
 
 Balance = Sequence[float | Tensor] | Tensor | None
@@ -203,37 +203,35 @@ def keep(ctx: Any, call: LossCall, outputs: LossOutputs, tensors: Sequence[Tenso
     """Save what both losses need for backward. Call it before autobalancing updates `call.balance`.
 
     The caller may overwrite the targets, anchors and balance before backward, as upstream's `val.py` does.
-    The backward kernels read only their shapes. The reference needs their values, which one `cat` copies.
+    The backward kernels read only their shapes, but the reference needs their values, so they are copied.
     """
-    if any(tensor.requires_grad for tensor in tensors):
-        values = torch.cat([call.targets.flatten(), call.anchors.flatten(), call.balance])
-        save(ctx, outputs.workspace, values, *tensors)
-        ctx.call = LossCall(call.targets.detach(), call.anchors.detach(), call.balance.detach(), call.options)
+    if any(ctx.needs_input_grad):
+        save(ctx, outputs.workspace, *tensors)
+        given = [call.targets, call.anchors, call.balance]
+        # On a GPU, three clones would be three launches.
+        targets, anchors, balance = (
+            foreach_mul(given, 1) if call.targets.is_cuda else [x.clone() for x in given]
+        )
+        ctx.call = LossCall(targets, anchors, balance, call.options)
     ctx.set_materialize_grads(False)
 
 
 def reference_backward(
-    ctx: Any, loss_of: Callable[..., Any], kept: Sequence[Tensor], grad_loss: Tensor
+    loss_of: Callable[..., Any], tensors: Sequence[Tensor], call: LossCall, grad_loss: Tensor
 ) -> list[Tensor | None]:
-    """The gradients of the tensors that `keep` was given, through `loss_of(tensors, *call)`."""
-    _, values, *tensors = kept
-    *originals, options = ctx.call
-    pieces = values.split([tensor.numel() for tensor in originals])
-    copies = [piece.view_as(tensor) for piece, tensor in zip(pieces, originals, strict=True)]
-
-    def loss(*tensors: Tensor) -> Tensor:
-        return loss_of(tensors, *copies, options._replace(autobalance_level=-1))[0]
-
-    return list(reference_gradients(loss, tensors, [grad_loss], [x.requires_grad for x in tensors]))
+    """The gradients of `tensors`, through the reference `loss_of(tensors, *call)`."""
+    call = call._replace(options=call.options._replace(autobalance_level=-1))
+    needs = [tensor.requires_grad for tensor in tensors]
+    return list(reference_gradients(lambda *inputs: loss_of(inputs, *call)[0], tensors, [grad_loss], needs))
 
 
 def gradients(ctx: Any, backward: Callable[..., Any] | None, grad_loss: Tensor | None) -> list[Tensor | None]:
     """The gradients of the logits, from the `backward` kernel or, without one, from the reference."""
-    workspace, _, *predictions = kept = saved(ctx)
+    workspace, *predictions = saved(ctx)
     if grad_loss is None:
         return [None] * len(predictions)
     if backward is None:
-        return reference_backward(ctx, reference.detection_loss, kept, grad_loss)
+        return reference_backward(reference.detection_loss, predictions, ctx.call, grad_loss)
     return backward(grad_loss, workspace, predictions, ctx.call.targets, ctx.call.anchors, *ctx.call.options)
 
 

@@ -137,11 +137,11 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        workspace, _values, *tensors = kept = saved(ctx)
+        workspace, *tensors = saved(ctx)
         if grad_loss is None:
             return (None,) * (2 + len(tensors))
         if needs_reference(grad_loss):
-            return None, None, *reference_backward(ctx, _reference, kept, grad_loss)
+            return None, None, *reference_backward(_reference, tensors, ctx.call, grad_loss)
         kernels, call, head = ctx.kernels, ctx.call, _Head.of(tensors)
         gradients = _Head(
             [

@@ -39,13 +39,18 @@ _override = _Override()
 
 
 @contextlib.contextmanager
-def use(backend: Backend) -> Iterator[None]:
-    """Run this thread's ops on one back end, whatever their tensors' device."""
+def use(backend: Backend | None) -> Iterator[None]:
+    """Run this thread's ops on one back end, whatever their tensors' device. None chooses by device."""
     previous, _override.backend = _override.backend, backend
     try:
         yield
     finally:
         _override.backend = previous
+
+
+def override() -> Backend | None:
+    """The back end that `use` has set on this thread."""
+    return _override.backend
 
 
 def reference_only() -> contextlib._GeneratorContextManager[None]:
@@ -103,7 +108,7 @@ def takes_registered_op(op: str, tensor: Tensor) -> bool:
 
 
 class Op(Generic[Kernels]):
-    """An op's back ends.
+    """Chooses an op's back end for each device: C++ on the CPU, and what `load_gpu` gives on a GPU.
 
     `sample(device)` runs the op on a small fixed input, and returns its outputs and gradients. A GPU kernel
     must match the reference on it before it is first used on a device.
