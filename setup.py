@@ -37,8 +37,15 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
-# Elsewhere, a fused multiply-add could make two devices take different branches.
-CONTRACTED_SOURCES = ("batch_norm_act", "convolution", "head_loss")  # the starts of their names
+# The files and folders of csrc/ in which the compiler may fuse a multiplication and an addition. Everywhere
+# else it may not, since the changed rounding could make two devices take different branches, as in NMS.
+FUSED_MULTIPLY_ADD = (
+    "cpu/conv",
+    "cpu/frozen",
+    "cpu/gemm",
+    "cpu/batch_norm_act.cpp",
+    "cpu/loss/head_loss.cpp",
+)
 
 DEFAULT_ARCHITECTURES = "7.5 8.0 8.6 8.9 9.0 10.0 12.0"
 
@@ -77,23 +84,29 @@ def cuda_runtime_flags(nvcc: str) -> list[str]:
     return [f"-L{top}/lib64", f"-L{top}/lib", "-lcudart_static", "-ldl", "-lrt", "-lpthread"]
 
 
+def sources(pattern: str) -> dict[str, Path]:
+    """The matching files of csrc/ by the names of their objects, such as cpu/conv/direct.o."""
+    return {str(path.relative_to(SOURCES).with_suffix(".o")): path for path in sorted(SOURCES.glob(pattern))}
+
+
+def contraction_flag(source: Path) -> str:
+    fuses = any(source.is_relative_to(SOURCES / place) for place in FUSED_MULTIPLY_ADD)
+    return f"-ffp-contract={'fast' if fuses else 'off'}"
+
+
 def compile_commands(nvcc: str | None, instruction_sets: Collection[str] = INSTRUCTION_SETS) -> Commands:
     host = [*COMPILER, *COMMON_FLAGS, *HOST_FLAGS, "-Wno-psabi"]
     back_ends = [f"-DYK_WITH_{name.upper()}" for name in [*instruction_sets, *(["cuda"] if nvcc else [])]]
     headers = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-    commands = {"bindings.o": (SOURCES / "bindings.cpp", [*host, *headers, *back_ends])}
+    commands = {"bindings.o": (SOURCES / "bindings/module.cpp", [*host, *headers, *back_ends])}
     if nvcc:
         device = [nvcc, *COMMON_FLAGS, f"-Xcompiler={','.join(HOST_FLAGS)}", "--fmad=false"]
         device += architecture_flags(nvcc)
-        for source in sorted(SOURCES.glob("cuda/*.cu")):
-            commands[f"cuda/{source.stem}.o"] = source, device
+        commands |= {output: (source, device) for output, source in sources("cuda/**/*.cu").items()}
     for name in instruction_sets:
-        for source in sorted(SOURCES.glob("cpu/*.cpp")):
-            contract = f"-ffp-contract={'fast' if source.stem.startswith(CONTRACTED_SOURCES) else 'off'}"
-            commands[f"{name}/{source.stem}.o"] = (
-                source,
-                [*host, *INSTRUCTION_SETS[name], contract, f"-DYK_ISA={name}"],
-            )
+        for output, source in sources("cpu/**/*.cpp").items():
+            flags = [*INSTRUCTION_SETS[name], contraction_flag(source), f"-DYK_ISA={name}"]
+            commands[f"{name}/{output}"] = source, [*host, *flags]
     return commands
 
 
@@ -127,8 +140,8 @@ class BuildWithNinja(build_ext):
 if __name__ == "__main__":  # the tests import this file, for their own builds
     # Without a GCC-compatible compiler the package still installs, runs its references, and says so.
     can_build = sys.platform != "win32" and shutil.which(COMPILER[0])
-    sources = sorted(str(path.relative_to(SOURCES.parent)) for path in SOURCES.rglob("*.*"))
+    files = sorted(str(path.relative_to(SOURCES.parent)) for path in SOURCES.rglob("*.*"))
     setup(
-        ext_modules=[Extension("yolo_kernels._C", sources)] if can_build else [],
+        ext_modules=[Extension("yolo_kernels._C", files)] if can_build else [],
         cmdclass={"build_ext": BuildWithNinja},
     )

@@ -4,10 +4,10 @@
 
 #include <optional>
 
-#include "convolution_training.h"
+#include "convolution.h"
+#include "frozen.h"
 #include "math/head_loss.h"
 #include "math/nms.h"
-#include "network.h"
 
 namespace yk {
 
@@ -62,24 +62,27 @@ using PoolForward = void(const Tensor& x, const Tensor& out, const Tensor& posit
 using PoolBackward = void(const Tensor& grad_out, const Tensor& grad_x, const Tensor& positions,
                           bool channels_last, const std::vector<int>& kernel_sizes, bool chained);
 
-// A weight is (outputs, inputs, height, width), with any strides. `size` is the output's images, height and
-// width. `packed` is a contiguous vector of `packed_weight_size`, for one instruction set and algorithm.
+// A weight is (outputs, inputs / groups, height, width), with any strides. `size` is the output's images,
+// height and width. `packed` is a contiguous vector of `packed_weight_size`, for one instruction set and
+// algorithm.
 using ChooseAlgorithm = Algorithm(const Tensor& weight, const Geometry&, const std::array<int64_t, 3>& size,
                                   bool is_packed_once);
-using PackedWeightSize = int64_t(const Tensor& weight, const Shares&, Algorithm);
-using PackWeight = void(const Tensor& weight, const Shares&, Algorithm, const Tensor& packed);
+using PackedWeightSize = int64_t(const Tensor& weight, const GroupWidths&, Algorithm);
+using PackWeight = void(const Tensor& weight, const GroupWidths&, Algorithm, const Tensor& packed);
 using Convolve = void(const std::vector<Operand>&, const Tensor& packed, const Geometry&, Algorithm,
                       const std::vector<Result>&);
 
-// Fills `out` with the bare convolution, and measures its shares.
-using ConvolveWithStatistics = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
-                                    const Tensor& out, const std::vector<Statistics>&);
+// Fills `out` with the bare convolution, and takes its output groups' batch statistics.
+using ConvolveWithStats = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
+                               const Tensor& out, const std::vector<OutputGroup>&);
 
-// For a 1 x 1 with no padding, whose operands may all be enlarged by one scale; a 3 x 3 with padding 1, at
-// stride 1 or 2; and the weight's gradient alone of a 6 x 6 at stride 2. `grad_weight` is optional, with any
-// strides.
+// dgrad and wgrad. `grad_weight` is optional, with any strides. The convolution must be one of these:
+// - a 1 x 1 with no padding, whose operands may all be upsampled by one scale;
+// - a 3 x 3 with padding 1, at stride 1 or 2;
+// - a 6 x 6 at stride 2, for wgrad alone;
+// - any depthwise one.
 using ConvolutionGradients = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
-                                  const std::vector<Incoming>&, const std::vector<Outgoing>&,
+                                  const std::vector<OutputGrad>&, const std::vector<InputGrad>&,
                                   const Tensor& grad_weight);
 
 // `workspace` is contiguous (threads that take images of their own, images per pass, floats per image).
@@ -110,15 +113,15 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
   PoolForward pool_forward;              \
   PoolBackward pool_backward;
 
-#define YK_CONVOLUTION_KERNELS                     \
-  ChooseAlgorithm choose_algorithm;                \
-  PackedWeightSize packed_weight_size;             \
-  PackWeight pack_weight;                          \
-  Convolve convolve;                               \
-  ConvolveWithStatistics convolve_with_statistics; \
-  ConvolutionGradients convolution_gradients;      \
-  RunNetwork run_network;                          \
-  Screen screen;                                   \
+#define YK_CONVOLUTION_KERNELS                \
+  ChooseAlgorithm choose_algorithm;           \
+  PackedWeightSize packed_weight_size;        \
+  PackWeight pack_weight;                     \
+  Convolve convolve;                          \
+  ConvolveWithStats convolve_with_stats;      \
+  ConvolutionGradients convolution_gradients; \
+  RunNetwork run_network;                     \
+  Screen screen;                              \
   Predict predict;
 
 // clang-format off

@@ -1,4 +1,5 @@
-// What follows a convolution. Per-channel tensors are contiguous, of any floating-point dtype, and optional.
+// The BatchNorm and activation that follow a convolution. Each tensor has a value per channel, is contiguous,
+// may have any floating-point dtype, and may be absent.
 #pragma once
 
 #include "math/activation.h"
@@ -9,7 +10,10 @@ namespace yk {
 struct Normalization {
   Tensor weight, bias, mean, variance;
   float epsilon;
-  Activation activation;
+  ActivationKind activation;
+  float negative_slope;
+
+  Activation nonlinearity() const { return {activation, negative_slope}; }
 };
 
 struct RunningStatistics {

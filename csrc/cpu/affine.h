@@ -1,4 +1,4 @@
-// A normalisation as tables with an entry per channel, and its arithmetic on one register.
+// BatchNorm's arithmetic on one register, and the per-channel tables that it reads.
 #pragma once
 
 #include <cmath>
@@ -13,7 +13,7 @@ namespace yk::YK_ISA {
 // With g the gradient at z and x^ the normalised x: grad_x = scale * (g - mean(g) - x^ mean(g x^)).
 struct AffineLanes {
   Vector mean, scale, bias, offset, slope;
-  bool is_measured;  // whether the mean and variance depend on x
+  bool has_batch_stats;  // whether the mean and variance depend on x
 
   YK_INLINE Vector forward(Activation activation, Vector x) const {
     return activate(activation, (x - mean) * scale + bias);
@@ -27,7 +27,7 @@ struct AffineLanes {
 
   YK_INLINE Vector backward(Activation activation, Vector x, Vector grad_out) const {
     Vector g = terms(activation, x, grad_out).first;
-    if (is_measured) g -= offset + (x - mean) * slope;
+    if (has_batch_stats) g -= offset + (x - mean) * slope;
     return g * scale;
   }
 };
@@ -38,7 +38,7 @@ class Affine {
   struct Tables {
     const float* values;
     int64_t step;
-    bool is_measured;
+    bool has_batch_stats;
 
     // The channels from `c` on, one in each lane.
     YK_INLINE AffineLanes from(int64_t c) const {
@@ -50,7 +50,7 @@ class Affine {
 
     template <class Read>
     YK_INLINE AffineLanes lanes(Read read) const {
-      return {read(kMean), read(kScale), read(kBias), read(kOffset), read(kSlope), is_measured};
+      return {read(kMean), read(kScale), read(kBias), read(kOffset), read(kSlope), has_batch_stats};
     }
   };
 
@@ -97,6 +97,32 @@ class Affine {
 
   int64_t step_, count_;
   std::vector<Vector> values_;
+};
+
+// The forward pass of AffineLanes as one multiply-add, z = x * scale + shift, for a convolution's epilogue.
+struct FoldedAffine {
+  Vector scale, shift;
+
+  // For `count` channels from `first` on.
+  FoldedAffine(const Normalization& norm, int64_t first, int count) {
+    auto values = [&](const Tensor& tensor, float absent) {
+      Vector lanes = splat<Vector>(absent);
+      if (!tensor) return lanes;
+      with_element_type(tensor.dtype,
+                        [&](auto element) { lanes = load(tensor.as<decltype(element)>() + first, count); });
+      return lanes;
+    };
+    scale = values(norm.weight, 1);
+    if (norm.variance) {
+      const Vector variance = values(norm.variance, 1) + norm.epsilon;
+      for (int lane = 0; lane < count; ++lane) scale[lane] /= std::sqrt(variance[lane]);
+    }
+    shift = values(norm.bias, 0) - values(norm.mean, 0) * scale;
+  }
+
+  YK_INLINE Vector forward(Activation activation, Vector x) const {
+    return activate(activation, x * scale + shift);
+  }
 };
 
 // Sets a channel's mean and variance to the batch's, and blends them into the running ones.

@@ -62,7 +62,7 @@ void forward(const Tensor& x_tensor, const Tensor& residual_tensor, const Tensor
   };
   auto write = [&](const Tile& tile) {
     const auto lanes = lanes_of<ChannelsLast>(affine, tile);
-    specialize(norm.activation, [&](Activation activation) YK_LAMBDA {
+    specialize(norm.nonlinearity(), [&](Activation activation) YK_LAMBDA {
       sweep.for_each(tile, [=](const Place& place) YK_LAMBDA {
         Vector y = lanes(place).forward(activation, place.load(x));
         if (residual.data) y += place.load(residual);
@@ -90,7 +90,7 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
   // Calls use(place, its lanes, the activation) over a tile.
   auto for_each_place = [&](const Tile& tile, auto use) YK_LAMBDA {
     const auto lanes = lanes_of<ChannelsLast>(affine, tile);
-    specialize(norm.activation, [&](Activation activation) YK_LAMBDA {
+    specialize(norm.nonlinearity(), [&](Activation activation) YK_LAMBDA {
       sweep.for_each(tile, [=](const Place& place) YK_LAMBDA { use(place, lanes(place), activation); });
     });
   };

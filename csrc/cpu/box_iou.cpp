@@ -30,7 +30,7 @@ void for_each_iou(const Tensor& first, const Tensor& second, IouKind kind, BoxFo
   const int64_t pairs = first.shape[0];
   with_element_type(first.dtype, [&](auto element) {
     using Element = decltype(element);
-    parallel_shares(ceil_div(pairs, kLanes), threads_for(4 * pairs), [&](int, int64_t begin, int64_t end) {
+    parallel_ranges(ceil_div(pairs, kLanes), threads_for(4 * pairs), [&](int, int64_t begin, int64_t end) {
       for_each_vector(begin * kLanes, std::min(end * kLanes, pairs), [&](int64_t pair, int count) YK_LAMBDA {
         const Box<Vector> a = load_boxes(first.as<Element>() + 4 * pair, count);
         const Box<Vector> b = load_boxes(second.as<Element>() + 4 * pair, count);

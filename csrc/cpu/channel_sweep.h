@@ -158,11 +158,11 @@ class ChannelSweep {
         if (writes) write(Tile{0, group, 0, images_, pixels_});
       });
     }
-    if (reduces) parallel_shares(tasks, threads_, reduce_tasks);
+    if (reduces) parallel_ranges(tasks, threads_, reduce_tasks);
     for (int64_t group = 0; group < groups_; ++group) finish_group(group);
     if (!writes) return;
     // Backwards, since the parts that were read or made last are the ones still in the cache.
-    parallel_shares(tasks, threads_, [&](int, int64_t begin, int64_t end) {
+    parallel_ranges(tasks, threads_, [&](int, int64_t begin, int64_t end) {
       for (int64_t task = end - 1; task >= begin; --task) {
         for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));
       }

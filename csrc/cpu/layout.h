@@ -1,4 +1,4 @@
-// The two layouts of a feature map, as ops/layout.py hands them over. Either may be a slice of channels.
+// The two layouts of a feature map, as runtime/layout.py hands them over. Either may be a slice of channels.
 //
 // Planar (NCHW): each channel of each image is one contiguous run of pixels.
 // Channels-last (NHWC): each pixel is one contiguous run of channels, and all pixels are equally far apart.
@@ -7,37 +7,34 @@
 #include <algorithm>
 #include <numeric>
 
-#include "tensor.h"
+#include "normalization.h"
 
 namespace yk::YK_ISA {
 
 // As torch.narrow, for a floating-point tensor or none.
 inline Tensor narrowed(Tensor tensor, int axis, int64_t first, int64_t count) {
   if (!tensor) return tensor;
-  tensor.data = tensor.as<char>() + first * tensor.stride[axis] * (tensor.dtype == Dtype::float32 ? 4 : 2);
+  tensor.data = tensor.as<char>() + first * tensor.stride[axis] * tensor.element_bytes();
   tensor.shape[axis] = count;
   return tensor;
 }
 
+inline Normalization narrowed(Normalization norm, int64_t first, int64_t count) {
+  for (Tensor* tensor : {&norm.weight, &norm.bias, &norm.mean, &norm.variance})
+    *tensor = narrowed(*tensor, 0, first, count);
+  return norm;
+}
+
 template <class Element>
-struct FeatureMap {
+struct FeatureMap : MapLayout<int64_t> {
   Element* data;
-  int64_t images, channels, pixels;              // pixels per image
-  int64_t image_step, channel_step, pixel_step;  // in elements
+  int64_t images;
   int64_t lookahead;  // how far ahead of a sweep to prefetch: the processor's own prefetcher stays too close
 
-  // PyTorch leaves the stride of an axis of size one arbitrary, so the steps come from the other axes.
   FeatureMap(const Tensor& map, bool channels_last)
-      : data(map.as<Element>()),
+      : MapLayout(map, channels_last),
+        data(map.as<Element>()),
         images(map.shape[0]),
-        channels(map.shape[1]),
-        pixels(map.shape[2] * map.shape[3]),
-        image_step(map.stride[0]),
-        channel_step(channels_last ? 1 : map.stride[1]),
-        pixel_step(channels_last ? map.stride[map.shape[3] > 1   ? 3
-                                              : map.shape[2] > 1 ? 2
-                                                                 : 0]
-                                 : 1),
         lookahead(channels_last
                       ? ceil_div(8192, std::max<int64_t>(1, channels) * sizeof(Element)) * pixel_step
                       : 4096 / sizeof(Element)) {}
@@ -53,7 +50,7 @@ struct FeatureMap {
   }
 
   YK_INLINE Element* at(int64_t image, int64_t channel, int64_t pixel) const {
-    return data + image * image_step + channel * channel_step + pixel * pixel_step;
+    return data + offset(image, pixel) + channel * channel_step;
   }
 };
 

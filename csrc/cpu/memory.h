@@ -21,6 +21,9 @@ inline void prefer_huge_pages(const Tensor& fresh) {
 #endif
 }
 
+// Rounds up to an odd number of cache lines. Rows that lie so far apart spread over all of the cache's sets.
+inline int64_t odd_lines(int64_t floats) { return ceil_div(floats, 16) * 16 | 16; }
+
 // Asks for a cache line early. The address need not be valid.
 YK_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 

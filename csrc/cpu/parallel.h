@@ -7,6 +7,8 @@
 #include <exception>
 #include <mutex>
 
+#include "tensor.h"
+
 // GCC's runtime is the one that PyTorch loads. It is called by name, because Clang's pragmas would need
 // Clang's own runtime, which is a second pool and seldom installed.
 #ifdef __linux__
@@ -23,7 +25,17 @@ void GOMP_parallel(void (*body)(void*), void* context, unsigned threads, unsigne
 
 namespace yk::YK_ISA {
 
-// How many threads are worth waking for a job that touches so many elements. Teams do not nest.
+// [0, total) in `parts` ranges whose sizes differ by one at most.
+struct EvenSplit {
+  int64_t total, parts;
+
+  static EvenSplit at_most(int64_t total, int64_t size) { return {total, ceil_div(total, size)}; }
+
+  int64_t begin(int64_t part) const { return total * part / parts; }
+  int64_t size(int64_t part) const { return begin(part + 1) - begin(part); }
+};
+
+// How many threads are worth waking for work that touches so many elements. Teams do not nest.
 inline int threads_for(int64_t elements) {
 #ifdef __linux__
   constexpr int64_t kElementsPerThread = 8192;
@@ -47,17 +59,17 @@ void on_every_thread(Work work) {
 #endif
 }
 
-// Calls body(thread, begin, end) for consecutive shares of the tasks.
+// Cuts the tasks into one consecutive range per thread, and calls body(thread, begin, end) for each.
 template <class Body>
-void parallel_shares(int64_t tasks, int threads, Body body) {
-  const int shares = std::min<int64_t>(threads, tasks);
-  if (shares <= 1) return body(0, int64_t{0}, tasks);
+void parallel_ranges(int64_t tasks, int threads, Body body) {
+  const int ranges = std::min<int64_t>(threads, tasks);
+  if (ranges <= 1) return body(0, int64_t{0}, tasks);
   std::exception_ptr failure;  // one that left its thread would end the process
   std::once_flag first;
   on_every_thread([&](int thread, int team) {
-    for (int share = thread; share < shares; share += team) {
+    for (int range = thread; range < ranges; range += team) {
       try {
-        body(share, tasks * share / shares, tasks * (share + 1) / shares);
+        body(range, tasks * range / ranges, tasks * (range + 1) / ranges);
       } catch (...) {
         std::call_once(first, [&] { failure = std::current_exception(); });
       }
@@ -68,7 +80,7 @@ void parallel_shares(int64_t tasks, int threads, Body body) {
 
 template <class Body>
 void parallel_for(int64_t tasks, int threads, Body body) {
-  parallel_shares(tasks, threads, [&](int, int64_t begin, int64_t end) {
+  parallel_ranges(tasks, threads, [&](int, int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) body(task);
   });
 }

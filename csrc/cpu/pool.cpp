@@ -105,7 +105,7 @@ void for_each_task(const Tensor& map, bool channels_last, Body body) {
   const int64_t scratch_step = Task::kTiles * ceil_div(blocks, per_image) * tile_step;
   threads = std::min<int64_t>(threads, images * per_image);
   const std::unique_ptr<Vector[]> scratch(new Vector[threads * scratch_step]);
-  parallel_shares(images * per_image, threads, [&](int thread, int64_t begin, int64_t end) {
+  parallel_ranges(images * per_image, threads, [&](int thread, int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       const int64_t first = index * blocks / per_image, last = (index + 1) * blocks / per_image;
       const int64_t channel = first % blocks * kLanes;
@@ -208,7 +208,7 @@ void pool_forward(const Tensor& x_tensor, const Tensor& out_tensor, const Tensor
   const int pools = kernel_sizes.size(), pooled = chained ? 0 : 2;
   with_element_type(x_tensor.dtype, [&](auto element) {
     const FeatureMap<decltype(element)> x(x_tensor, channels_last), out(out_tensor, channels_last);
-    const Writer writer(out_tensor, channels_last ? x.channels : x.pixels);
+    const Writer writer(out_tensor, channels_last ? std::gcd(x.channels, out.run()) : x.pixels);
     for_each_task(x_tensor, channels_last, [&](const Task& task) {
       Ints nans{};
       task.read(x, 0, 0, [&](const Vector&, Vector value) YK_LAMBDA {

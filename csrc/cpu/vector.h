@@ -23,10 +23,14 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr int64_t kFloatBytes = sizeof(float);
+
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Ints = IntOf<Vector>;
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+YK_INLINE int64_t whole_vectors(int64_t floats) { return ceil_div(floats, kLanes) * kLanes; }
 
 // Calls body(Element{}) with the C++ type of a floating-point dtype.
 template <class Body>
@@ -248,6 +252,23 @@ template <class Body>
 YK_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
   for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
   if (begin < end) body(begin, static_cast<int>(end - begin));
+}
+
+// Calls body(std::integral_constant<int, i>) for each i in [0, Count).
+template <class Body, int... Index>
+YK_INLINE void unrolled(Body body, std::integer_sequence<int, Index...>) {
+  (body(std::integral_constant<int, Index>{}), ...);
+}
+template <int Count, class Body>
+YK_INLINE void unrolled(Body body) {
+  unrolled(body, std::make_integer_sequence<int, Count>{});
+}
+
+// Calls body(std::integral_constant<int, count>), for a count from 1 to Largest.
+template <int Largest, class Body>
+YK_INLINE void with_constant(int count, Body body) {
+  if (count == Largest) return body(std::integral_constant<int, Largest>{});
+  if constexpr (Largest > 1) with_constant<Largest - 1>(count, body);
 }
 
 // a[First], b[First], a[First + 1], b[First + 1], ...

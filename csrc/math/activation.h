@@ -3,7 +3,8 @@
 
 namespace yk {
 
-enum class ActivationKind { none, silu, relu, leaky_relu, hardswish };
+// In the order of ACTIVATIONS in reference/batch_norm_act.py.
+enum class ActivationKind { none, silu, relu, leaky_relu, hardswish, mish, relu6, gelu, gelu_tanh };
 
 struct Activation {
   ActivationKind kind;

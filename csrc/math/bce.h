@@ -27,7 +27,7 @@ YK_INLINE Bce<T> bce_of(T logit, T target, float positive_weight, float focal_ga
     gradient = factor * (gradient + loss * focal_gamma * (d_miss / miss));
     loss *= factor;
   }
-  return {loss, gradient + nan_unless_finite(logit)};
+  return {loss, gradient + nan_if_nan(logit)};
 }
 
 }  // namespace yk

@@ -66,6 +66,12 @@ YK_INLINE T nan_unless_finite(T x) {
   return x * 0.0f;
 }
 
+// The same, but zero for an infinite x too.
+template <class T>
+YK_INLINE T nan_if_nan(T x) {
+  return nan_unless_finite(clamp(x, -1.0f, 1.0f));
+}
+
 // c0 + x (c1 + x (c2 + ...)).
 template <class T, class... Rest>
 YK_INLINE T polynomial(T x, float first, Rest... rest) {

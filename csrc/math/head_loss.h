@@ -13,27 +13,20 @@ namespace yk {
 // channels-last. The others are contiguous float32, with a row for each anchor and output.
 using HeadTensors = std::array<std::vector<Tensor>, 3>;
 
-// (images, channels, height, width), with the pixels of an image equally far apart.
-struct Features {
+// A level's features or their gradient, which can also be addressed by a match.
+struct Features : MapLayout<int> {
   void* data;
-  int channels, pixels, width;  // pixels per image
-  int64_t image_step, channel_step, pixel_step;
+  int width;
 
   Features() = default;
   explicit Features(const Tensor& map)
-      : data(map.data),
-        channels(map.shape[1]),
-        pixels(map.shape[2] * map.shape[3]),
-        width(map.shape[3]),
-        image_step(map.stride[0]),
-        channel_step(map.stride[1]),
-        pixel_step(map.stride[width > 1 ? 3 : 2]) {}  // the stride of an axis of size one is arbitrary
+      : MapLayout(map, map.stride[1] == 1 && map.shape[1] > 1), data(map.data), width(map.shape[3]) {}
 
   YK_INLINE bool is_channels_last() const { return channel_step == 1 && channels > 1; }
 
   YK_INLINE int pixel_of(const MatchIndex& index) const { return index.y * width + index.x; }
 
-  YK_INLINE int64_t offset(int image, int pixel) const { return image * image_step + pixel * pixel_step; }
+  using MapLayout::offset;
   YK_INLINE int64_t offset(const MatchIndex& index) const { return offset(index.image, pixel_of(index)); }
 
   template <class Element>

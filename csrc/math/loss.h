@@ -16,12 +16,12 @@ namespace yk {
 
 constexpr int kObjectness = 4, kFirstClass = 5;  // channels of the logits
 
+// The fields have upstream's names, and reference/detection_loss.py explains them.
 struct LossOptions {
-  float box_gain, objectness_gain, class_gain;
-  float objectness_positive_weight, class_positive_weight;
-  float focal_gamma, label_smoothing, iou_ratio, anchor_threshold;
-  IouKind kind;
-  bool sort_by_iou, classic;
+  float box, obj, cls;  // gains
+  float obj_pw, cls_pw, fl_gamma, label_smoothing, gr, anchor_t;
+  IouKind iou;
+  bool sort_obj_iou, classic;
   int autobalance_level;  // the level whose balance stays 1, or -1 to leave the balance alone
 };
 
@@ -100,10 +100,10 @@ struct Loss {
 
   Loss(const std::vector<Tensor>& predictions, const Tensor& targets, const Tensor& anchors,
        const LossOptions& options, const Tensor& workspace)
-      : matching(targets, anchors, grid_sizes(predictions),
-                 {static_cast<int>(predictions[0].shape[0]),
-                  static_cast<int>(predictions[0].shape[4] - kFirstClass), options.anchor_threshold,
-                  options.classic}),
+      : matching(
+            targets, anchors, grid_sizes(predictions),
+            {static_cast<int>(predictions[0].shape[0]),
+             static_cast<int>(predictions[0].shape[4] - kFirstClass), options.anchor_t, options.classic}),
         logits(predictions),
         options(options) {
     const int levels = matching.levels;
@@ -140,23 +140,24 @@ struct Loss {
   template <class T>
   YK_INLINE Iou<T> box_term(const Box<T>& box_logits, const T (&anchor)[2], const Box<T>& target) const {
     const Decoded<T> decoded = decode_box(box_logits, anchor, options.classic);
-    Iou<T> iou = iou_of(decoded.box, target, options.kind, BoxFormat::xywh);
+    Iou<T> iou = iou_of(decoded.box, target, options.iou, BoxFormat::xywh);
     for (int i = 0; i < 4; ++i) {
-      iou.gradient.at[i] = nan_unless_finite(box_logits.at[i]) - iou.gradient.at[i] * decoded.slope.at[i];
+      iou.gradient.at[i] = nan_if_nan(box_logits.at[i]) - iou.gradient.at[i] * decoded.slope.at[i];
     }
     return iou;
   }
 
   template <class T>
   YK_INLINE Bce<T> class_term(T logit, T class_id, int slot) const {
-    const float negative = options.label_smoothing / 2, label = matching.indices[slot].label;
+    const float negative = options.label_smoothing / 2,
+                label = wrapped(matching.indices[slot].label, matching.rule.classes);
     const T target = class_id == label ? splat<T>(1 - negative) : splat<T>(negative);
-    return bce_of(logit, target, options.class_positive_weight, options.focal_gamma);
+    return bce_of(logit, target, options.cls_pw, options.fl_gamma);
   }
 
   template <class T>
   YK_INLINE Bce<T> objectness_term(T logit, T target) const {
-    return bce_of(logit, target, options.objectness_positive_weight, options.focal_gamma);
+    return bce_of(logit, target, options.obj_pw, options.fl_gamma);
   }
 
   // Sorts the cell's list, which arrives in order or nearly so, and returns its objectness target.
@@ -175,8 +176,8 @@ struct Loss {
       scores[link - 1].next = *place;
       *place = link;
     }
-    const float iou = options.sort_by_iou ? highest : scores[heads[cell] - 1].iou;
-    return (1 - options.iou_ratio) + options.iou_ratio * maximum(0.0f, iou);
+    const float iou = options.sort_obj_iou ? highest : scores[heads[cell] - 1].iou;
+    return (1 - options.gr) + options.gr * maximum(0.0f, iou);
   }
 
   YK_INLINE Parts<float> scaled_weights(int level, float grad_loss) const {
@@ -203,10 +204,9 @@ struct Loss {
     Parts<double> total = {};
     for (int level = 0; level < matching.levels; ++level) {
       const double per_match = 1.0 / maximum(1, matching.counts[level]);
-      const Parts<double> weight = {
-          options.box_gain * per_match,
-          static_cast<double>(options.objectness_gain) * balance[level] / cells(level),
-          options.class_gain * per_match / matching.rule.classes};
+      const Parts<double> weight = {options.box * per_match,
+                                    static_cast<double>(options.obj) * balance[level] / cells(level),
+                                    options.cls * per_match / matching.rule.classes};
       total.box += weight.box * sums[level].box;
       total.objectness += weight.objectness * sums[level].objectness;
       total.classes += weight.classes * sums[level].classes;

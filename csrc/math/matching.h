@@ -25,12 +25,15 @@ struct MatchIndex {
   int32_t image, anchor, y, x, label;
 };
 
-// The causes in the order of ops/target_errors.py.
+// The causes in the order of FAULTS in reference/build_targets.py.
 enum class Fault { none, not_finite, bad_image, bad_class, negative_size };
 
 // Status words order by row, so the smallest is the first fault.
 constexpr int64_t kNoFault = INT64_MAX;
 YK_INLINE int64_t status_word(int row, Fault fault) { return int64_t{row} << 8 | static_cast<int>(fault); }
+
+// A negative index counts from the end, as in Python.
+YK_INLINE int wrapped(int index, int size) { return index < 0 ? index + size : index; }
 
 using GridSizes = std::vector<std::array<int, 2>>;  // (height, width) per level
 
@@ -79,11 +82,13 @@ struct Matching {
   }
 
   YK_INLINE Fault fault_of(const Target& target) const {
+    if (target.box.at[2] == 0 || target.box.at[3] == 0) return Fault::none;  // padding, which `fits` rejects
     float poison = nan_unless_finite(target.image) + nan_unless_finite(target.label);
     for (float value : target.box.at) poison += nan_unless_finite(value);
     if (poison != 0) return Fault::not_finite;
     if (!is_index(target.image, rule.images)) return Fault::bad_image;
-    if (!is_index(target.label, rule.classes)) return Fault::bad_class;
+    // With a single class the label is never used, so any whole number will do.
+    if (!is_index(target.label, rule.classes > 1 ? rule.classes : 1 << 24)) return Fault::bad_class;
     return target.box.at[2] < 0 || target.box.at[3] < 0 ? Fault::negative_size : Fault::none;
   }
 
@@ -139,7 +144,7 @@ struct Matching {
     const int x = cell_of(box, level, neighbour, 0), y = cell_of(box, level, neighbour, 1);
     box.at[0] -= x;
     box.at[1] -= y;
-    indices[slot(level, position)] = {static_cast<int>(target.image), anchor, y, x,
+    indices[slot(level, position)] = {wrapped(target.image, rule.images), anchor, y, x,
                                       static_cast<int>(target.label)};
     boxes[slot(level, position)] = box;
   }
@@ -148,7 +153,7 @@ struct Matching {
 
  private:
   static YK_INLINE bool is_index(float value, int limit) {
-    return value >= 0 && value < limit && value == static_cast<int>(value);
+    return value >= -limit && value < limit && value == static_cast<int>(value);
   }
 
   template <class T>

@@ -14,10 +14,18 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason=f"needs {COMPILER} and {EMULATOR}"
 )
 def test_convolutions_on_neon(tmp_path):
-    names = "", "_direct", "_packing", "_statistics", "_tiles"
+    names = (
+        "conv/inference",
+        "conv/depthwise",
+        "conv/direct",
+        "conv/packing",
+        "conv/statistics",
+        "conv/winograd",
+        "gemm/gemm",
+    )
     sources = [
         ROOT / "tests/support/convolution_driver.cpp",
-        *(ROOT / f"csrc/cpu/convolution{name}.cpp" for name in names),
+        *(ROOT / f"csrc/cpu/{name}.cpp" for name in names),
     ]
     flags = [
         "-std=c++17",

@@ -88,13 +88,13 @@ double error_of(Algorithm algorithm, Geometry geometry) {
     inputs += shape[1];
   }
   std::vector<Result> results(between(1, 2));
-  Shares shares;
+  GroupWidths shares;
   for (Result& result : results) {
     const Shape shape{images, shares.emplace_back(random_channels()), out_size[0], out_size[1]};
     result.out = random_map(shape, kChannelsLast, between(0, 1) * 3);
     if (between(0, 1)) result.residual = random_map(shape, kChannelsLast);
     result.norm.bias = random_vector(shape[1]);
-    result.norm.activation.kind = between(0, 1) ? ActivationKind::silu : ActivationKind::none;
+    result.norm.activation = between(0, 1) ? ActivationKind::silu : ActivationKind::none;
     outputs += shape[1];
   }
   const Tensor weight = random_map({outputs, inputs, geometry.kernel[0], geometry.kernel[1]},
@@ -111,7 +111,7 @@ double error_of(Algorithm algorithm, Geometry geometry) {
                     plane = i / out_size[1] / out_size[0];
       const int64_t image = plane / out.shape[1], c = plane % out.shape[1];
       double value = exact_sum(operands, weight, geometry, {image, first + c, y, x}) + norm.bias.get(c);
-      if (norm.activation.kind == ActivationKind::silu) value /= 1 + std::exp(-value);
+      if (norm.activation == ActivationKind::silu) value /= 1 + std::exp(-value);
       if (residual) value += at(residual, image, c, y, x);
       const double error = std::abs(value - at(out, image, c, y, x));
       largest = std::max(largest, std::isnan(error) ? INFINITY : error);

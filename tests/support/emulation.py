@@ -14,8 +14,7 @@ def _core():
     commands["bindings.o"][1].append("-DYK_WITH_CUDA")
     host = [*setup.COMPILER, *setup.COMMON_FLAGS, *setup.HOST_FLAGS, "-ffp-contract=off"]
     shim = ["-include", str(ROOT / "tests/support/cuda_on_threads.h"), "-x", "c++"]
-    for source in sorted(setup.SOURCES.glob("cuda/*.cu")):
-        commands[f"{source.stem}.o"] = source, host + shim
+    commands |= {output: (source, host + shim) for output, source in setup.sources("cuda/**/*.cu").items()}
     return load("emulation", commands)
 
 

@@ -1,0 +1,101 @@
+// Reads Python's records and enums as the structs of the same names.
+#pragma once
+
+#include <pybind11/stl.h>
+
+#include <sstream>
+
+#include "bindings/tensor_caster.h"
+#include "kernels.h"
+
+namespace pybind11::detail {
+
+// An enum arrives as an int: its position in a tuple of names in reference/.
+template <class Enum>
+struct enum_caster {
+  PYBIND11_TYPE_CASTER(Enum, const_name("int"));
+
+  bool load(handle index, bool) {
+    value = static_cast<Enum>(index.cast<int>());
+    return true;
+  }
+};
+template <>
+struct type_caster<yk::IouKind> : enum_caster<yk::IouKind> {};
+template <>
+struct type_caster<yk::BoxFormat> : enum_caster<yk::BoxFormat> {};
+template <>
+struct type_caster<yk::ActivationKind> : enum_caster<yk::ActivationKind> {};
+template <>
+struct type_caster<yk::Algorithm> : enum_caster<yk::Algorithm> {};
+
+// "a, b" as the Python strings "a" and "b", which are kept for the life of the process.
+inline std::vector<handle> interned(const char* list) {
+  std::vector<handle> names;
+  std::istringstream stream(list);
+  for (std::string name; std::getline(stream >> std::ws, name, ',');)
+    names.push_back(PyUnicode_InternFromString(name.c_str()));
+  return names;
+}
+
+template <class Field>
+bool load_field(handle record, const std::vector<handle>& names, size_t index, Field& field) {
+  const bool is_bare = PyTuple_CheckExact(record.ptr());
+  if (is_bare && index >= len(record)) return index >= 3;
+  const object source = is_bare ? reinterpret_borrow<object>(PyTuple_GET_ITEM(record.ptr(), index))
+                                : getattr(record, names[index], handle());
+  make_caster<Field> caster;
+  if (!source || !caster.load(source, true)) return false;
+  field = cast_op<Field&&>(std::move(caster));
+  return true;
+}
+
+template <class... Fields>
+bool load_fields(handle record, const std::vector<handle>& names, Fields&... fields) {
+  size_t index = 0;
+  return (load_field(record, names, index++, fields) && ...);
+}
+
+// Each listed member of the struct is read from the Python attribute of the same name. The members are in
+// scope because `Reader` derives from the struct.
+#define YK_RECORD(Struct, ...)                                                  \
+  template <>                                                                   \
+  struct type_caster<yk::Struct> {                                              \
+    PYBIND11_TYPE_CASTER(yk::Struct, const_name(#Struct "(" #__VA_ARGS__ ")")); \
+    struct Reader : yk::Struct {                                                \
+      bool read(handle record) {                                                \
+        static const std::vector<handle> names = interned(#__VA_ARGS__);        \
+        return load_fields(record, names, __VA_ARGS__);                         \
+      }                                                                         \
+    };                                                                          \
+    bool load(handle record, bool) {                                            \
+      Reader reader{};                                                          \
+      if (!reader.read(record)) return false;                                   \
+      value = std::move(reader);                                                \
+      return true;                                                              \
+    }                                                                           \
+  }
+
+YK_RECORD(Normalization, weight, bias, mean, variance, epsilon, activation, negative_slope);
+YK_RECORD(RunningStatistics, mean, variance, batches, momentum);
+YK_RECORD(MatchRule, images, classes, anchor_threshold, classic);
+YK_RECORD(LossOptions, box, obj, cls, obj_pw, cls_pw, fl_gamma, label_smoothing, gr, anchor_t, iou,
+          sort_obj_iou, classic, autobalance_level);
+YK_RECORD(NmsOptions, confidence_threshold, iou_threshold, agnostic, multi_label);
+
+YK_RECORD(Geometry, kernel, stride, padding, groups);
+YK_RECORD(Operand, x, norm, scale);
+YK_RECORD(Result, out, norm, residual);
+YK_RECORD(OutputGroup, channels, norm, running);
+YK_RECORD(OutputGrad, x, grad_out, norm, grad_weight, grad_bias, count);
+YK_RECORD(InputGrad, gradient, addend, grad_weight, grad_bias);
+
+YK_RECORD(MapView, tensor, offset, channels, height, width, start, stop);
+YK_RECORD(ConvolutionStep, sources, outputs, residual, packed, geometry, algorithm);
+YK_RECORD(PoolStep, source, output, kernel_sizes, chained);
+YK_RECORD(ElementwiseStep, source, scale, norm, residual, output);
+YK_RECORD(Linear, packed, bias);
+YK_RECORD(FrozenLevel, features, anchors, objectness);
+YK_RECORD(FrozenHead, levels, anchors, strides, classic);
+
+}  // namespace pybind11::detail

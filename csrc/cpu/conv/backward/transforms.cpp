@@ -1,0 +1,253 @@
+#include "cpu/conv/backward/transforms.h"
+
+#include "cpu/conv/winograd.h"
+
+namespace yk::YK_ISA {
+namespace {
+
+// A 1 x 1 convolution as a Winograd method with nothing to transform.
+struct Pointwise {
+  static constexpr struct {
+    int product_of[1], filter_of[1];
+  } kAxis{};
+  static constexpr Coefficients<1, 1> kInput{{{1}}}, kFilter = kInput, kOutput = kInput;
+  static constexpr int kTile = 1, kStride = 1, kFold = 1, kWindow = 1;
+};
+
+template <int Rows, int Columns>
+constexpr Coefficients<Columns, Rows> transposed(const Coefficients<Rows, Columns>& matrix) {
+  Coefficients<Columns, Rows> result;
+  for (int i = 0; i < Rows * Columns; ++i)
+    result.at[i % Columns][i / Columns] = matrix.at[i / Columns][i % Columns];
+  return result;
+}
+
+template <const auto& kMatrix>
+constexpr auto kTransposed = transposed(kMatrix);
+
+template <class Method>
+class MethodTransforms final : public Transforms {
+  static constexpr int kTile = Method::kTile, kWindow = Method::kWindow, kFold = Method::kFold,
+                       kPhases = kFold * kFold;
+  static constexpr int kAdvance = kTile * Method::kStride, kSpill = kWindow - kAdvance;
+  static constexpr int kProductSide = Method::kOutput.kColumns, kFilterSide = Method::kFilter.kRows;
+  static constexpr int kTapSide = Method::kFilter.kColumns, kTaps = kTapSide * kTapSide;
+  static constexpr bool kIsPointwise = kWindow == 1;
+  static constexpr int64_t kRun =
+      16;  // pixels of a 1 x 1 convolution that go through one register of channels
+
+ public:
+  MethodTransforms() {
+    sides = {kTile, kWindow, kAdvance, kProductSide, kFilterSide, kTapSide, kFold};
+    terms.resize(kFilterSide * kFilterSide);
+    const auto& axis = Method::kAxis;
+    for (int point = 0; point < kWindow * kWindow; ++point) {
+      const int y = point / kWindow, x = point % kWindow;
+      terms[axis.filter_of[y] * kFilterSide + axis.filter_of[x]].push_back(
+          {point, axis.product_of[y] * kProductSide + axis.product_of[x]});
+    }
+  }
+
+  void read_products(const Partition& partition, const TileBlock& block, float* products) const override {
+    const int64_t tile_step = partition.tile_step, product_step = partition.product_step;
+    const int64_t height = partition.height, width = partition.width, scale = partition.scale;
+    for (const OutputGradReader& group : partition.groups) {
+      float* to = products;
+      auto read = [&](const Region& tile, int64_t tiles) {
+        const int64_t corner = ((tile.image * height + tile.top) * scale * width + tile.left) * scale;
+        const int64_t rows = height - tile.top, pixels = width - tile.left;
+        group.for_each_column([&](int64_t c, auto gradient) YK_LAMBDA {
+          if constexpr (kIsPointwise) {
+            for (int64_t y = 0; y < scale; ++y) {
+              for (int64_t x = 0; x < scale; ++x) {
+                for (int64_t i = 0; i < tiles; ++i) {
+                  const Vector value = gradient(corner + (y * width + i) * scale + x);
+                  store(to + i * tile_step + c, x || y ? load(to + i * tile_step + c) + value : value);
+                }
+              }
+            }
+          } else {
+            transform_square<kTransposed<Method::kOutput>>(
+                [&](int y, int x) YK_LAMBDA {
+                  return y < rows && x < pixels ? gradient(corner + y * width + x) : Vector{};
+                },
+                [&](int y, int x, Vector value)
+                    YK_LAMBDA { store(to + (y * kProductSide + x) * product_step + c, value); });
+          }
+        });
+        to += tiles * tile_step;
+      };
+      partition.tiling.for_each_strip(block.first, block.tiles, kIsPointwise ? kRun : 1, read);
+      products += group.x.channels;
+    }
+  }
+
+  // The lanes past a panel's last channel are multiplied too, and dropped.
+  void read_points(const Partition& partition, const TileBlock& block, const InputPanel& panel,
+                   float* strip_memory, float* to) const override {
+    const int64_t width = panel.width(), point_step = partition.point_step;
+    const int64_t longest = kIsPointwise ? block.tiles : partition.strip_tiles;
+    if (panel.channels * kPhases < width)
+      std::fill_n(kIsPointwise ? to : strip_memory, kWindow * sides.strip_width(longest) * width, 0.0f);
+    partition.tiling.for_each_strip(
+        block.first, block.tiles, longest, [&](const Region& pixels, int64_t tiles) {
+          const Window<float> strip{kIsPointwise ? to : strip_memory, sides.strip_width(tiles) * width,
+                                    width};
+          panel.input().copy<kFold>(partition.tiling.input_of(pixels), strip);
+          for (int64_t i = 0; !kIsPointwise && i < tiles; ++i) {
+            for (int64_t c = 0; c < width; c += kLanes) {
+              transform_square<Method::kInput>(
+                  [&](int y, int x) YK_LAMBDA { return load(strip.at(y, i * kAdvance + x) + c); },
+                  [&](int y, int x, Vector value)
+                      YK_LAMBDA { store(to + (y * kWindow + x) * point_step + i * width + c, value); });
+            }
+          }
+          to += tiles * width;
+        });
+  }
+
+  void write_windows(const Partition& partition, const TileBlock& block, const InputPanel& panel,
+                     const float* from, float* strip_memory, float* overlap_memory,
+                     TileSums<true>& sums) const override {
+    const int64_t width = panel.width(), point_step = partition.point_step;
+    if constexpr (kIsPointwise) {
+      for (int64_t i = 0; i < block.tiles; i += kRun)
+        panel.finish(from + i * width, block.first + i, std::min(kRun, block.tiles - i), sums);
+    } else if constexpr (kFold == 1) {
+      const Overlaps overlaps(panel, kWindow, kSpill, overlap_memory);
+      auto write = [&](const Region& pixels, int64_t tiles) {
+        const Window<float> strip{strip_memory, sides.strip_width(tiles) * width, width};
+        for (int64_t i = 0; i < tiles; ++i, from += width) {
+          for (int64_t c = 0; c < width; c += kLanes) {
+            transform_square<kTransposed<Method::kInput>>(
+                [&](int y, int x) YK_LAMBDA { return load(from + (y * kWindow + x) * point_step + c); },
+                [&](int y, int x, Vector value) YK_LAMBDA {
+                  float* const to = strip.at(y, i * kAdvance + x) + c;
+                  store(to, x < kSpill && i > 0 ? load(to) + value : value);
+                });
+          }
+        }
+        overlaps.settle(strip, partition.tiling.input_of(pixels), pixels.top + kTile >= partition.height,
+                        pixels.left + pixels.width >= partition.width, block.is_counted, sums);
+      };
+      partition.tiling.for_each_strip(block.first, block.tiles, partition.strip_tiles, write);
+    }
+  }
+
+  void read_filters(const Tensor& weight, const InputPanel& panel, const Filters& filters) const override {
+    if constexpr (kFold == 1) {
+      const int64_t step = filters.step();
+      float* to = filters.values(0);
+      for_each_column(
+          weight, panel, filters.first_output, filters.outputs, [&](const Kernels& kernels) YK_LAMBDA {
+            Vector taps[kTaps];
+            kernels.read(taps);
+            transform_square<Method::kFilter>([&](int y, int x) YK_LAMBDA { return taps[y * kTapSide + x]; },
+                                              [&](int y, int x, Vector value) YK_LAMBDA {
+                                                store(to + (y * kFilterSide + x) * step, value);
+                                              });
+            to += kLanes;
+          });
+    }
+  }
+
+  void write_filters(const Filters& filters, const InputPanel& panel, Vector* to,
+                     const Tensor& grad_weight) const override {
+    const int64_t step = filters.step();
+    const float* from = filters.gradient(0);
+    const bool is_final = !to;
+    Vector taps[kTaps];
+    if (is_final) to = taps;
+    for_each_column(grad_weight, panel, filters.first_output, filters.outputs,
+                    [&](const Kernels& kernels) YK_LAMBDA {
+                      transform_square<kTransposed<Method::kFilter>>(
+                          [&](int y, int x) YK_LAMBDA { return load(from + (y * kFilterSide + x) * step); },
+                          [&](int y, int x, Vector value) YK_LAMBDA { to[y * kTapSide + x] = value; });
+                      from += kLanes;
+                      if (is_final) return kernels.write(taps);
+                      to += kTaps;
+                    });
+  }
+
+  void write_taps(const Vector* from, int64_t parts, int64_t part_step, const InputPanel& panel,
+                  int64_t begin, int64_t end, const Tensor& grad_weight) const override {
+    from += begin * panel.columns * kTaps;
+    for_each_column(grad_weight, panel, begin, end - begin, [&](const Kernels& kernels) YK_LAMBDA {
+      Vector taps[kTaps] = {};
+      for (int64_t part = 0; part < parts; ++part) {
+        for (int tap = 0; tap < kTaps; ++tap) taps[tap] += from[part * part_step + tap];
+      }
+      kernels.write(taps);
+      from += kTaps;
+    });
+  }
+
+ private:
+  // One output channel's kernels for a register of input channels, in a weight or its gradient.
+  struct Kernels {
+    float* data;
+    const int64_t* step;
+    int channels;
+
+    // The taps that are moved by whole transposes, if each kernel is contiguous.
+    int transposed_taps() const {
+      const bool is_planar = !kIsPointwise && kFold == 1 && step[2] == kTapSide && step[3] == 1;
+      return !is_planar ? 0 : kTaps < kLanes ? kTaps : kTaps / kLanes * kLanes;
+    }
+    float* at(int tap) const { return data + (tap / kTapSide * step[2] + tap % kTapSide * step[3]) * kFold; }
+
+    // The next output channels are too far away for the processor's own prefetcher.
+    YK_INLINE void prefetch_next() const {
+      for (int i = 0; i < kTaps * kLanes; i += 16) prefetch(data + (kIsPointwise ? 16 : 2) * step[0] + i);
+    }
+
+    void read(Vector* taps) const {
+      prefetch_next();
+      int tap = 0;
+      for (; tap < transposed_taps(); tap += kLanes)
+        read_transposed(data + tap, step[1], channels, std::min(kTaps, kLanes), taps + tap, 1);
+      for (; tap < kTaps; ++tap) taps[tap] = load_strided(at(tap), step[1], channels);
+    }
+
+    void write(const Vector* taps) const {
+      prefetch_next();
+      int tap = 0;
+      for (; tap < transposed_taps(); tap += kLanes)
+        write_transposed(data + tap, step[1], channels, std::min(kTaps, kLanes), taps + tap);
+      for (; tap < kTaps; ++tap) {
+        if (kFold == 1) store_strided(at(tap), step[1], taps[tap], channels);
+        for (int lane = 0; kFold > 1 && lane < channels * kPhases; ++lane)
+          at(tap)[lane / kPhases * step[1] + lane % kPhases / kFold * step[2] + lane % kFold * step[3]] =
+              taps[tap][lane];
+      }
+    }
+  };
+
+  template <class Body>
+  static YK_INLINE void for_each_column(const Tensor weight, const InputPanel& panel, int64_t first,
+                                        int64_t outputs, Body body) {
+    const int64_t channels = panel.channels;
+    for (int64_t output = first; output < first + outputs; ++output) {
+      float* const row = weight.as<float>() + output * weight.stride[0] + panel.first * weight.stride[1];
+      for (int64_t c = 0; c < channels; c += kLanes / kPhases)
+        body(Kernels{row + c * weight.stride[1], weight.stride,
+                     static_cast<int>(std::min<int64_t>(kLanes / kPhases, channels - c))});
+    }
+  }
+};
+
+template <class Method>
+const Transforms& transforms() {
+  static const MethodTransforms<Method> instance;
+  return instance;
+}
+
+}  // namespace
+
+const Transforms& Transforms::of(const Geometry& geometry) {
+  if (geometry.is_pointwise()) return transforms<Pointwise>();
+  if (geometry.is_square(3, 1)) return transforms<Winograd<4, 1>>();
+  return geometry.is_square(3, 2) ? transforms<Winograd<4, 2>>() : transforms<Winograd<4, 1, 2>>();
+}
+
+}  // namespace yk::YK_ISA

@@ -1,0 +1,215 @@
+// Direct convolution: an indirect GEMM with one row per output pixel. A row's inputs are not contiguous, but
+// in several *segments*. A 1 x 1 convolution has one per operand, which is read in place. Any other has one
+// per row of its kernel, which is read from a padded copy.
+#include "cpu/conv/algorithms.h"
+#include "cpu/conv/statistics.h"
+
+namespace yk::YK_ISA {
+namespace {
+
+using Accumulator = ConvTraits::Accumulator;
+
+constexpr int kBlockRows = 96;
+
+struct Segment {
+  const void* rows[kBlockRows];
+  int64_t first, depth;  // in the packed weight's rows
+};
+
+// The micro-kernel takes whole groups of rows. Spare rows repeat the last one, and their sums are dropped.
+void fill_last_group(Segment* segments, int count, int rows) {
+  for (Segment* segment = segments; segment < segments + count; ++segment)
+    std::fill(segment->rows + rows, segment->rows + ceil_div(rows, kPanelRows) * kPanelRows,
+              segment->rows[rows - 1]);
+}
+
+struct Block {
+  Segment* segments;
+  int segment_count = 0, rows = 0;
+  int64_t pixels[kBlockRows];
+};
+
+// The sums of an upsampled operand are taken once per *cell*, the four pixels that share its values.
+struct Cells {
+  Block block;
+  Accumulator sums[kBlockRows / 4][kPanelColumns];
+};
+
+template <int Columns>
+YK_INLINE void sum_group(Accumulator (&sums)[kPanelRows][Columns], const Block& block, int first,
+                         const float* weights, Prefetcher& prefetcher) {
+  for (const Segment* segment = block.segments; segment < block.segments + block.segment_count; ++segment)
+    accumulate<ConvTraits>(sums, segment->rows + first,
+                           offset_by(weights, segment->first * Columns * sizeof(ConvTraits::Weights)),
+                           segment->depth, prefetcher);
+}
+
+template <int Columns>
+__attribute__((noinline)) void multiply_panel(const Block& block, Cells& cells, const float* weights,
+                                              Prefetcher& shared_prefetcher, const Column* columns) {
+  constexpr int kSums = kPanelRows * Columns;
+  Prefetcher prefetcher = shared_prefetcher;  // a copy stays in registers
+  for (int first = 0; first < cells.block.rows; first += kPanelRows) {
+    Accumulator sums[kPanelRows][Columns] = {};
+    sum_group(sums, cells.block, first, weights, prefetcher);
+    unrolled<kSums>([&](int i) YK_LAMBDA {
+      cells.sums[first + i / Columns][i % Columns] = sums[i / Columns][i % Columns];
+    });
+  }
+  for (int first = 0; first < block.rows; first += kPanelRows) {
+    Accumulator sums[kPanelRows][Columns] = {};
+    if (cells.block.rows) {
+      unrolled<kSums>([&](int i) YK_LAMBDA {
+        sums[i / Columns][i % Columns] = cells.sums[(first + i / Columns) / 4][i % Columns];
+      });
+    }
+    sum_group(sums, block, first, weights, prefetcher);
+    Vector finished[Columns][kPanelRows];
+    unrolled<kSums>([&](int i) YK_LAMBDA {
+      finished[i % Columns][i / Columns] = ConvTraits::to_float(sums[i / Columns][i % Columns]);
+    });
+    const int rows = std::min(kPanelRows, block.rows - first);
+#pragma GCC unroll 1
+    for (int column = 0; column < Columns; ++column) {
+      columns[column].write([&](auto finish) YK_LAMBDA {
+        for (int row = 0; row < rows; ++row) finish(block.pixels[first + row], finished[column][row]);
+      });
+    }
+  }
+  shared_prefetcher = prefetcher;
+}
+
+class DirectConvolution {
+ public:
+  DirectConvolution(const Input& input, const float* packed, const Geometry& geometry, const Output& output)
+      : input_(input),
+        output_(output),
+        geometry_(geometry),
+        packed_(packed),
+        depth_(input.channels * geometry.kernel[0] * geometry.kernel[1]) {}
+
+  void run() const {
+    int largest_scale = 1;
+    for (const Operand& operand : input_.operands) largest_scale = std::max(largest_scale, operand.scale);
+    const bool in_place = geometry_.is_pointwise() && input_.has_whole_pixels() && largest_scale <= 2;
+    const int cell_pixels = in_place ? largest_scale * largest_scale : 1;
+    const int64_t segments = in_place ? input_.operands.size() : geometry_.kernel[0];
+    const int64_t table = whole_vectors(segments * sizeof(Segment) / sizeof(float));
+    const int64_t copies = kBlockRows * geometry_.kernel[0] *
+                           std::max(geometry_.kernel[1], geometry_.stride[1]) * input_.channels;
+    const Tiling tiling(output_, geometry_, in_place ? largest_scale : 1);
+    const Work work{tiling.count,
+                    output_.panels.parts,
+                    depth_ * cell_pixels,
+                    kBlockRows / cell_pixels,
+                    table + (in_place && input_.is_in_place() ? 0 : copies),
+                    0.05};
+    for_each_block(output_, tiling, work, [&](const Task& task) {
+      Block block{new (task.scratch) Segment[segments]};
+      Cells cells;
+      if (in_place) {
+        point_at_operands(task, largest_scale, task.scratch + table, block, cells.block);
+      } else {
+        copy_windows(tiling, task, task.scratch + table, block);
+      }
+      multiply(tiling, task, block, cells);
+    });
+  }
+
+ private:
+  // A task's rows are cells of `side` x `side` pixels. Operands with a `norm` are activated into `copies`.
+  void point_at_operands(const Task& task, int side, float* copies, Block& block, Block& cells) const {
+    block.rows = task.rows * side * side;
+    if (side == 1) {
+      for (int row = 0; row < block.rows; ++row) block.pixels[row] = task.first_row + row;
+    } else {
+      const int64_t width = output_.width;
+      cells.rows = task.rows;
+      for (int row = 0; row < cells.rows; ++row) {
+        const int64_t cell = cells.pixels[row] = task.first_row + row,
+                      corner = 4 * cell - 2 * (cell % (width / 2));
+        for (int i = 0; i < 4; ++i) block.pixels[4 * row + i] = corner + i / 2 * width + i % 2;
+      }
+    }
+    cells.segments = block.segments + input_.operands.size();
+    int64_t first = 0;
+    for (size_t index = 0; index < input_.operands.size(); ++index) {
+      const Operand& operand = input_.operands[index];
+      const FeatureMap<float> map(operand.x, true);
+      Block& owner = operand.scale == 1 ? block : cells;
+      Segment& segment = operand.scale == 1 ? block.segments[block.segment_count] : *--cells.segments;
+      ++owner.segment_count;
+      for (int row = 0; row < owner.rows; ++row)
+        segment.rows[row] = map.data + owner.pixels[row] * map.pixel_step;
+      if (operand.norm) {
+        const int run =
+            side == 1 || operand.scale > 1 ? owner.rows : side;  // of pixels that lie side by side
+        for (int row = 0; row < owner.rows; row += run)
+          input_.activate_run(index, static_cast<const float*>(segment.rows[row]), map.pixel_step, run,
+                              copies + row * map.channels, map.channels);
+        for (int row = 0; row < owner.rows; ++row, copies += map.channels) segment.rows[row] = copies;
+      }
+      segment.first = first;
+      first += segment.depth = map.channels;
+      fill_last_group(&segment, 1, owner.rows);
+    }
+  }
+
+  // Neighbouring output pixels have overlapping windows, so each row of them reads from one copy.
+  void copy_windows(const Tiling& tiling, const Task& task, float* copies, Block& block) const {
+    const std::array kernel = geometry_.kernel, stride = geometry_.stride;
+    const int64_t channels = input_.channels;
+    tiling.for_each_strip(task.first_row, task.rows, task.rows, [&](const Region& pixels, int64_t count) {
+      const Region region = tiling.input_of(pixels);
+      const Window<float> window{copies, region.width * channels, channels};
+      input_.copy(region, window);
+      copies = window.at(kernel[0], 0);
+      for (int64_t i = 0; i < count; ++i, ++block.rows) {
+        block.pixels[block.rows] = task.first_row + block.rows;
+        for (int y = 0; y < kernel[0]; ++y) block.segments[y].rows[block.rows] = window.at(y, i * stride[1]);
+      }
+    });
+    block.segment_count = kernel[0];
+    for (int y = 0; y < kernel[0]; ++y) {
+      block.segments[y].depth = kernel[1] * channels;
+      block.segments[y].first = y * kernel[1] * channels;
+    }
+    fill_last_group(block.segments, kernel[0], block.rows);
+  }
+
+  void multiply(const Tiling& tiling, const Task& task, const Block& block, Cells& cells) const {
+    const EvenSplit& panels = output_.panels;
+    int64_t depth = 0;
+    for (const Block* part : {&block, static_cast<const Block*>(&cells.block)}) {
+      for (int i = 0; i < part->segment_count; ++i)
+        depth += part->segments[i].depth * ceil_div(part->rows, kPanelRows);
+    }
+    const NextLines lines(input_, output_, tiling, task);
+    Prefetcher prefetcher = lines.spread_over(output_.steps(task.first_panel, task.last_panel, depth));
+    auto weights_of = [&](int64_t panel) { return packed_ + panels.begin(panel) * kLanes * depth_; };
+    for (int64_t panel = task.first_panel; panel < task.last_panel; ++panel) {
+      const int64_t next = panel + 1 < task.last_panel ? panel + 1 : task.first_panel;
+      prefetcher.fetch_weights(weights_of(next), panels.size(next) * kLanes * depth_,
+                               ceil_div(depth, step_depth(panels.size(panel))));
+      with_constant<kPanelColumns>(panels.size(panel), [&](auto kColumns) {
+        multiply_panel<kColumns>(block, cells, weights_of(panel), prefetcher,
+                                 &output_.columns[panels.begin(panel)]);
+      });
+    }
+  }
+
+  const Input& input_;
+  const Output& output_;
+  const Geometry geometry_;
+  const float* const packed_;
+  const int64_t depth_;
+};
+
+}  // namespace
+
+void convolve_direct(const Input& input, const float* packed, const Geometry& geometry,
+                     const Output& output) {
+  DirectConvolution(input, packed, geometry, output).run();
+}
+
+}  // namespace yk::YK_ISA

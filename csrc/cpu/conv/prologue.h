@@ -1,0 +1,202 @@
+// A convolution's prologue. Its input is its operands side by side, each normalised, activated and upsampled,
+// and all padded with zeros. That is never stored whole: `Input::copy` makes one region of it at a time.
+#pragma once
+
+#include "convolution.h"
+#include "cpu/affine.h"
+#include "cpu/gemm/micro_kernel.h"
+#include "cpu/layout.h"
+
+namespace yk::YK_ISA {
+
+// Some pixels of one image. They may lie outside it.
+struct Region {
+  int64_t image, top, left, height, width;
+};
+
+// Pixels in memory, each a run of channels.
+template <class Float>
+struct Window {
+  Float* data;
+  int64_t row_step, pixel_step;
+
+  YK_INLINE Float* at(int64_t y, int64_t x) const { return data + y * row_step + x * pixel_step; }
+};
+
+// In the sense of layout.h, so a slice of channels counts.
+inline bool is_channels_last(const Tensor& map) {
+  int64_t step = FeatureMap<float>(map, true).pixel_step;
+  for (const int axis : {3, 2, 0}) {
+    if (map.shape[axis] > 1 && map.stride[axis] != step) return false;
+    step *= map.shape[axis];
+  }
+  return map.stride[1] == 1 || map.shape[1] == 1;
+}
+
+YK_INLINE Window<float> window_of(const Tensor& map, int64_t image) {
+  return {map.as<float>() + image * map.stride[0], map.stride[2], map.stride[3]};
+}
+
+struct Input {
+  const std::vector<Operand>& operands;
+  std::vector<Affine> affines;  // one for each operand
+  int64_t channels = 0, height, width;
+
+  explicit Input(const std::vector<Operand>& operands)
+      : operands(operands),
+        height(operands[0].x.shape[2] * operands[0].scale),
+        width(operands[0].x.shape[3] * operands[0].scale) {
+    for (const auto& [map, norm, scale] : operands) {
+      channels += map.shape[1];
+      affines.push_back(norm ? Affine(*norm, map.shape[1]) : Affine(0));
+    }
+  }
+
+  // Whether each operand's values can be used as they lie in memory.
+  bool is_in_place() const {
+    return has_whole_pixels() && std::none_of(operands.begin(), operands.end(), [](const Operand& operand) {
+             return operand.norm.has_value();
+           });
+  }
+
+  bool has_whole_pixels() const {
+    return std::all_of(operands.begin(), operands.end(),
+                       [](const Operand& operand) { return is_channels_last(operand.x); });
+  }
+
+  bool contains(const Region& region) const {
+    return region.top >= 0 && region.left >= 0 && region.top + region.height <= height &&
+           region.left + region.width <= width;
+  }
+
+  // With a `Fold` of 2, each square of four pixels becomes one pixel, with channels in (channel, y, x) order.
+  template <int Fold = 1>
+  void copy(const Region& region, const Window<float>& to) const {
+    if (!contains(region)) {
+      for (int64_t y = 0; y < region.height / Fold; ++y)
+        std::fill_n(to.at(y, 0), region.width / Fold * to.pixel_step, 0.0f);
+    }
+    const int64_t top = std::max<int64_t>(0, region.top), left = std::max<int64_t>(0, region.left);
+    const Region inside{region.image, top, left, std::min(height, region.top + region.height) - top,
+                        std::min(width, region.left + region.width) - left};
+    if (inside.height <= 0 || inside.width <= 0) return;
+    const uint64_t down = top - region.top, across = left - region.left;
+    const bool has_whole_squares = Fold == 2 && (down | across | inside.height | inside.width) % 2 == 0;
+    Window<float> part = to;
+    for (size_t index = 0; index < operands.size(); ++index) {
+      const auto& [map, norm, scale] = operands[index];
+      if (norm) {
+        activate_pixels<Fold>(index, inside, part, down, across);
+      } else if (has_whole_squares && scale == 1 && map.stride[3] == 1) {
+        fold_planes(map, inside, {part.at(down / 2, across / 2), to.row_step, to.pixel_step});
+      } else if (has_whole_squares && scale == 1 && map.stride[3] == 3) {
+        fold_colours(map, inside, {part.at(down / 2, across / 2), to.row_step, to.pixel_step});
+      } else if (scale == 1) {
+        copy_pixels<Fold>(map, 1, inside, part, down, across);
+      } else {
+        copy_pixels<Fold>(map, scale, inside, part, down, across);
+      }
+      part.data += map.shape[1] * Fold * Fold;
+    }
+  }
+
+  // Some pixels of a channels-last operand, with its `norm` applied.
+  template <int Fold = 1>
+  void activate_run(size_t index, const float* from, int64_t from_step, int64_t pixels, float* to,
+                    int64_t to_step) const {
+    const Affine::Tables tables = affines[index].tables();
+    specialize(operands[index].norm->nonlinearity(), [&](Activation activation) YK_LAMBDA {
+      for_each_vector(0, operands[index].x.shape[1], [&](int64_t c, int count) YK_LAMBDA {
+        const AffineLanes lanes = tables.from(c);
+        for (int64_t x = 0; x < pixels; ++x)
+          store_strided(to + x * to_step + c * Fold * Fold, Fold * Fold,
+                        lanes.forward(activation, load(from + x * from_step + c, count)), count);
+      });
+    });
+  }
+
+ private:
+  template <int Fold>
+  static YK_INLINE float* folded(const Window<float>& to, uint64_t y, uint64_t x) {
+    return to.at(y / Fold, x / Fold) + y % Fold * Fold + x % Fold;
+  }
+
+  template <int Fold>
+  void activate_pixels(size_t index, const Region region, const Window<float> to, uint64_t down,
+                       uint64_t across) const {
+    const auto& [map, norm, scale] = operands[index];
+    const Window<float> from = window_of(map, region.image);
+    const int64_t run = scale == 1 && Fold == 1 ? region.width : 1;
+    for (int64_t y = 0; y < region.height; ++y) {
+      for (int64_t x = 0; x < region.width; x += run) {
+        const float* const source = scale == 1 ? from.at(region.top + y, region.left + x)
+                                               : from.at((region.top + y) / scale, (region.left + x) / scale);
+        activate_run<Fold>(index, source, from.pixel_step, run, folded<Fold>(to, down + y, across + x),
+                           to.pixel_step);
+      }
+    }
+  }
+
+  // Folds a planar image, as it usually arrives. Interleaving two short loads gives two squares.
+  static void fold_planes(const Tensor& map, const Region region, const Window<float> to) {
+    using Pairs = double __attribute__((vector_size(16)));
+    constexpr std::integer_sequence<int, 0, 1> kBoth;
+    const Window<float> from = window_of(map, region.image);
+    for (int64_t y = 0; y < region.height; y += 2) {
+      for (int64_t c = 0; c < map.shape[1]; ++c) {
+        const float *const upper = from.at(region.top + y, region.left) + c * map.stride[1],
+                           *const lower = upper + from.row_step;
+        float* square = to.at(y / 2, 0) + 4 * c;
+        int64_t x = 0;
+        for (; x + 4 <= region.width; x += 4, square += 2 * to.pixel_step) {
+          const Pairs a = load_lanes<Pairs>(upper + x, kLanes), b = load_lanes<Pairs>(lower + x, kLanes);
+          store_lanes(square, interleave<0>(a, b, kBoth), kLanes);
+          store_lanes(square + to.pixel_step, interleave<1>(a, b, kBoth), kLanes);
+        }
+        if (x < region.width) std::copy_n(lower + x, 2, std::copy_n(upper + x, 2, square));
+      }
+    }
+  }
+
+  // Folds a channels-last image of three colours. The ends of two short loads make one colour's square.
+  static void fold_colours(const Tensor& map, const Region region, const Window<float> to) {
+    using Four = float __attribute__((vector_size(16)));
+    const Window<float> from = window_of(map, region.image);
+    for (int64_t y = 0; y < region.height; y += 2) {
+      for (int64_t c = 0; c < map.shape[1]; ++c) {
+        const float* upper = from.at(region.top + y, region.left) + c * map.stride[1];
+        float* square = to.at(y / 2, 0) + 4 * c;
+        for (int64_t x = 0; x < region.width; x += 2, upper += 6, square += to.pixel_step) {
+          const Four a = load_lanes<Four>(upper, kLanes), b = load_lanes<Four>(upper + from.row_step, kLanes);
+          store_lanes(square, Four{a[0], a[3], b[0], b[3]}, kLanes);
+        }
+      }
+    }
+  }
+
+  // The region's corner lands `down` rows and `across` columns from the corner of `to`, before any folding.
+  template <int Fold>
+  static YK_INLINE void copy_pixels(const Tensor& map, int scale, const Region region, const Window<float> to,
+                                    uint64_t down, uint64_t across) {
+    const Window<float> from = window_of(map, region.image);
+    const int64_t channels = map.shape[1], channel_step = map.stride[1];
+    for (int64_t y = 0; y < region.height; ++y) {
+      auto source = [&](int64_t x)
+                        YK_LAMBDA { return from.at((region.top + y) / scale, (region.left + x) / scale); };
+      auto target = [&](int64_t x) YK_LAMBDA { return folded<Fold>(to, down + y, across + x); };
+      if (Fold == 1 && channel_step == 1) {
+        for (int64_t x = 0; x < region.width; ++x) {
+          for_each_vector(0, channels, [&](int64_t c, int count) YK_LAMBDA {
+            store(target(x) + c, load(source(x) + c, count), count);
+          });
+        }
+      } else {
+        for (int64_t c = 0; c < channels; ++c) {
+          for (int64_t x = 0; x < region.width; ++x) target(x)[c * Fold * Fold] = source(x)[c * channel_step];
+        }
+      }
+    }
+  }
+};
+
+}  // namespace yk::YK_ISA

@@ -1,0 +1,143 @@
+// A head's convolutions and its decode in one, for all rows or for those whose objectness passes. A task owns
+// some rows of one anchor: it writes their logits where the decoded values go, and decodes them in the cache.
+#include <memory>
+
+#include "cpu/activation.h"
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
+#include "kernels.h"
+
+namespace yk::YK_ISA {
+namespace {
+
+constexpr int kTaskRows = 800;
+
+// Pixels as a map of one row.
+Tensor pixels_at(float* data, int64_t count, int64_t channels, int64_t step) {
+  return {data, Dtype::float32, 4, {1, channels, 1, count}, {count * step, 1, count * step, step}};
+}
+
+void apply(const Linear& linear, const Tensor& features, const Tensor& out) {
+  convolve({{features, {}, 1}}, linear.packed, {{1, 1}, {1, 1}, {0, 0}}, Algorithm::direct,
+           {{out, {{}, linear.bias}}});
+}
+
+void take_sigmoids(float* values, int64_t count) {
+  for_each_vector(0, count, [&](int64_t i, int lanes) YK_LAMBDA {
+    store(values + i, 1.0f / sigmoid_denominator(load(values + i, lanes)), lanes);
+  });
+}
+
+// It numbers the rows, and holds no logits.
+Predictions layout_of(const FrozenHead& head) {
+  std::vector<Tensor> logits;
+  for (const auto& [features, anchors, objectness] : head.levels) {
+    const int64_t count = anchors.size(), channels = anchors[0].bias.shape[0];
+    logits.push_back({nullptr,
+                      Dtype::float32,
+                      5,
+                      {features.shape[0], count, features.shape[2], features.shape[3], channels}});
+  }
+  return {logits, head.anchors, head.strides, head.classic};
+}
+
+struct Task {
+  int64_t image;
+  int anchor;
+  int first, count;  // in the output
+  const int* rows;   // or null, where every row is in its own place
+};
+
+void predict_rows(const Predictions& layout, int index, const FrozenLevel& head, const Task& task,
+                  float* to) {
+  const Level& level = layout.at[index];
+  const int64_t inputs = head.features.shape[1], channels = layout.channels;
+  float* const image = head.features.as<float>() + task.image * head.features.stride[0];
+  auto cell = [&](int i) { return (task.rows ? task.rows[i] : task.first + i) - level.row(task.anchor, 0); };
+
+  std::unique_ptr<float[]> gathered(task.rows ? new float[task.count * inputs] : nullptr);
+  for (int i = 0; task.rows && i < task.count; ++i)
+    std::copy_n(image + cell(i) * inputs, inputs, &gathered[i * inputs]);
+  apply(head.anchors[task.anchor],
+        pixels_at(task.rows ? gathered.get() : image + cell(0) * inputs, task.count, inputs, inputs),
+        pixels_at(to, task.count, channels, channels));
+
+  for_each_vector(0, task.count, [&](int64_t first, int count) {
+    float* const rows = to + first * channels;
+    Vector x{}, y{};
+    for (int lane = 0; lane < count; ++lane)
+      x[lane] = cell(first + lane) % level.width, y[lane] = cell(first + lane) / level.width;
+    Box<Vector> box;
+    for (int i = 0; i < 4; ++i) box.at[i] = load_strided(rows + i, channels, count);
+    take_sigmoids(rows, count * channels);
+    box = layout.in_pixels(box, index, task.anchor, x, y);
+    for (int i = 0; i < 4; ++i) store_strided(rows + i, channels, box.at[i], count);
+  });
+}
+
+}  // namespace
+
+void screen(const FrozenHead& head, float threshold, const Tensor& rows, const Tensor& counts) {
+  const Predictions layout = layout_of(head);
+  std::vector<float> objectness;
+  for (int64_t image = 0; image < layout.images; ++image) {
+    int* const passed = rows.as<int>() + image * rows.stride[0];
+    int count = 0;
+    for (int index = 0; index < layout.levels; ++index) {
+      const Tensor& features = head.levels[index].features;
+      const int64_t cells = layout.at[index].cells, anchors = layout.at[index].anchors,
+                    inputs = features.shape[1];
+      objectness.resize(cells * anchors);
+      apply(head.levels[index].objectness,
+            pixels_at(features.as<float>() + image * features.stride[0], cells, inputs, inputs),
+            pixels_at(objectness.data(), cells, anchors, anchors));
+      take_sigmoids(objectness.data(), cells * anchors);
+      for (int anchor = 0, row = layout.at[index].first_row; anchor < anchors; ++anchor) {
+        for (int cell = 0; cell < cells; ++cell, ++row) {
+          passed[count] = row;
+          count += objectness[cell * anchors + anchor] > threshold;
+        }
+      }
+    }
+    counts.as<int>()[image] = count;
+  }
+}
+
+void predict(const FrozenHead& head, const Tensor& rows, const Tensor& counts, const Tensor& decoded) {
+  const Predictions layout = layout_of(head);
+  auto row_at = [&](int64_t image, int64_t row) {
+    return decoded.as<float>() + image * decoded.stride[0] + row * layout.channels;
+  };
+  prefer_huge_pages(decoded);
+  for (int index = 0; index < layout.levels; ++index) {
+    const Level& level = layout.at[index];
+    std::vector<Task> tasks;
+    const int threads = threads_for(level.values.elements());
+    const int64_t threads_per_image = ceil_div(threads, layout.images),
+                  parts = ceil_div(level.cells, kTaskRows * threads_per_image) * threads_per_image;
+    int64_t total = 0;
+    for (int64_t image = 0; image < layout.images; ++image) {
+      const int* const listed = rows ? rows.as<int>() + image * rows.stride[0] : nullptr;
+      auto position = [&](int row) -> int {
+        return listed ? std::lower_bound(listed, listed + counts.as<int>()[image], row) - listed : row;
+      };
+      // The anchors of a part of the map are neighbours, as they read the same features.
+      for (int64_t part = 0; part < parts; ++part) {
+        for (int anchor = 0; anchor < level.anchors; ++anchor) {
+          const int first = position(level.row(anchor, level.cells * part / parts)),
+                    count = position(level.row(anchor, level.cells * (part + 1) / parts)) - first;
+          if (count > 0) tasks.push_back({image, anchor, first, count, listed ? listed + first : nullptr});
+          total += count;
+        }
+      }
+    }
+    parallel_for(tasks.size(), threads_for(total * layout.channels), [&](int64_t task) {
+      predict_rows(layout, index, head.levels[index], tasks[task],
+                   row_at(tasks[task].image, tasks[task].first));
+    });
+  }
+  for (int64_t image = 0; rows && image < layout.images; ++image)
+    std::fill(row_at(image, counts.as<int>()[image]), row_at(image, decoded.shape[1]), 0.0f);
+}
+
+}  // namespace yk::YK_ISA
