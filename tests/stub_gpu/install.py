@@ -6,6 +6,7 @@ import importlib.util
 import mmap
 import os
 import sys
+import time
 
 from .build import DRIVER, symbols
 from .counts import compiled_kernels, counts, runtime
@@ -96,8 +97,13 @@ def _trust_convolutions(trials):
     trials.compare = lambda *_: None
 
 
-def _print_counts():
-    if (totals := counts()).launches:
+def _finish():
+    if not (totals := counts()).launches:
+        return
+    # With no GPU to wait for, Python may exit while autograd's thread still waits for the GIL in order to
+    # drop its last task, which aborts the process.
+    time.sleep(0.1)
+    if "STUB_GPU_PRINTS_COUNTS" in os.environ:
         print(f"[stub GPU] {totals}", file=sys.stderr)
 
 
@@ -112,5 +118,4 @@ def install():
         "yolo_kernels.conv.autotune.trials": _trust_convolutions,
     }
     sys.meta_path.insert(0, _AfterImport(actions))
-    if "STUB_GPU_PRINTS_COUNTS" in os.environ:
-        atexit.register(_print_counts)
+    atexit.register(_finish)

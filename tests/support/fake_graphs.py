@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.support.backends import GPU
-from yolo_kernels.cuda_graphs import pool as capture
+from yolo_kernels.cuda_graphs import private_pool as capture
 from yolo_kernels.kernels import devices, loading
 from yolo_kernels.patching import layout
 

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ..conv.autotune.backend import for_graphs, forced_choice
 from ..runtime import dispatch
-from .pool import EXCLUSIVE, Pool, can_capture
+from .private_pool import EXCLUSIVE, Pool, can_capture
 
 Recording = TypeVar("Recording")
 

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ..runtime.checks import check_first_order
 from .inference import Recordings, Replay, Signature, Uncapturable, signature_of
-from .pool import Pool
+from .private_pool import Pool
 
 Function = Callable[..., Any]
 Slot = tuple[dict[str, Any], str, nn.Parameter]

@@ -81,3 +81,31 @@ call_module = nn.Module._call_impl
 
 # CUDA.
 spin_gpu = torch.cuda._sleep  # takes a number of clock cycles
+
+# CUDA's caching allocator, for cuda_graphs/. A build without CUDA lacks these, so they are looked up late.
+native: Any = torch._C
+DEVICE_WIDE_CALLS = (  # names in `native` of what no thread may call during a capture
+    "_cuda_synchronize",
+    "_cuda_emptyCache",
+    "_accelerator_synchronizeDevice",
+    "_accelerator_emptyCache",
+)
+storage_at = torch._C._construct_storage_from_data_pointer  # takes an address, a device and a size in bytes
+post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def raw_allocator() -> tuple[Callable[[int, int], int], Callable[[int], None]]:
+    """`allocate(size, stream) -> address` on the current device, and `free(address)`."""
+    return native._cuda_cudaCachingAllocator_raw_alloc, native._cuda_cudaCachingAllocator_raw_delete
+
+
+def device_frees(index: int) -> int:
+    """How often the caching allocator has given memory back to the device."""
+    return native._cuda_memoryStats(index)["num_device_free"]
+
+
+def route_to_pool_only_current_stream(index: int, pool: tuple[int, int]) -> None:
+    """Replace the rule by which a capture that has begun sends allocations to its pool."""
+    native._cuda_endAllocateToPool(index, pool)
+    native._cuda_beginAllocateCurrentStreamToPool(index, pool)
+    native._cuda_releasePool(index, pool)  # beginning took a second reference

@@ -40,6 +40,10 @@ int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* is_active) {
 }
 int cuStreamCreate(cudaStream_t* stream, unsigned flags) { return cudaStreamCreateWithFlags(stream, flags); }
 
+int cuStreamBeginCapture_v2(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return cudaStreamBeginCapture(stream, mode);
+}
+
 int cuDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   return cudaDeviceGetAttribute(value, attribute, device);
 }
