@@ -71,7 +71,8 @@ def _batch_norm(
     x: Tensor, running: list[Tensor], weight: Tensor | None, bias: Tensor | None, momentum: float, eps: float
 ) -> Tensor:
     before, after = ([tensor.clone() for tensor in running] for _ in range(2))
-    result = F.batch_norm(x, *(after or (None, None)), weight, bias, True, momentum, eps)
+    mean, variance = after or (None, None)
+    result = F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps)
     for tensor, values in zip(running, after, strict=True):
         _overwrite(tensor, values)
     per_channel = [tensor for tensor in (weight, bias, *running) if tensor is not None]
@@ -190,7 +191,7 @@ def _try_max_pool(
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
-    return_indices: bool = False,
+    return_indices: Any = False,
 ) -> Any:
     is_square = isinstance(kernel_size, int) and kernel_size % 2 == 1 and kernel_size <= POOL_LARGEST_KERNEL
     keeps_size = is_square and (stride, padding, dilation) == (1, kernel_size // 2, 1)

@@ -8,6 +8,7 @@ functions leave it alone and use the allocator's entry point for compiled code, 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,8 @@ def empty_like(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 @functools.lru_cache(4096)
 def _dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1  # a symbol for a fake tensor
     for axis in (1, 3, 2, 0) if channels_last else reversed(range(len(shape))):
         strides[axis], step = step, step * torch.sym_max(shape[axis], 1)
     return tuple(strides)

@@ -1,4 +1,4 @@
-"""Groups of arguments. The extension reads them by field name, into the structs of the same names in csrc/."""
+"""Groups of arguments. The extension reads each by field name, into the struct of that name in csrc/."""
 
 from typing import NamedTuple
 

@@ -77,7 +77,7 @@ def run_backward(
     return (grad_out[:, : grad_x.shape[1]] + grad_x).copy_(grad_x)
 
 
-def keep(ctx: Any, x: Tensor, sizes: Sequence[int], chained: bool, positions: Tensor) -> None:
+def keep(ctx: Any, positions: Tensor, x: Tensor, sizes: Sequence[int], chained: bool) -> None:
     save(ctx, x, positions)
     ctx.channels_last, ctx.sizes, ctx.chained = bool(suggests_channels_last(x)), sizes, chained
 
@@ -98,7 +98,7 @@ class Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sizes: tuple[int, ...], chained: bool, kernels: LayerKernels) -> Tensor:
         positions = empty_positions(x, len(sizes))
-        keep(ctx, x, sizes, chained, positions)
+        keep(ctx, positions, x, sizes, chained)
         ctx.run_backward = functools.partial(run_backward, kernels)
         return run_forward(kernels, x, sizes, chained, positions)
 

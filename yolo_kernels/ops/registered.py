@@ -72,7 +72,7 @@ pool.register_autograd(
         None,
         None,
     ),
-    setup_context=lambda ctx, inputs, output: pool_op.keep(ctx, *inputs, output[1]),
+    setup_context=lambda ctx, inputs, output: pool_op.keep(ctx, output[1], *inputs),
 )
 
 
