@@ -1,12 +1,17 @@
 """The Triton back end. Importing it imports Triton, so only `loading.triton` does."""
 
-from .batch_norm_act import batch_norm_backward, batch_norm_forward
+import functools
+import hashlib
+from pathlib import Path
+
+import triton
+
+from .batch_norm.launchers import batch_norm_backward, batch_norm_forward
 from .conv.launchers import (
     backward_strategies,
     convolve,
     convolve_backward,
     convolve_with_stats,
-    fingerprint,
     forward_strategies,
     supports,
 )
@@ -25,3 +30,10 @@ __all__ = [
     "pool_forward",
     "supports",
 ]
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Changes with Triton's release, and with any source file in this folder or below it."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return f"{triton.__version__} {hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()[:16]}"

@@ -1,7 +1,7 @@
-"""Addresses in a feature map of either layout (see ops/layout.py), as [pixel, channel] tiles.
+"""Addresses in a feature map of either layout (see runtime/layout.py), as [pixel, channel] tiles.
 
-One number, the *step*, tells a slice of channels from a dense map: the distance between pixels in
-channels-last, and between images in the planar layout.
+A map may be a slice of a wider one's channels, so its *step* is passed with it: the stride between pixels in
+channels-last, or between images in the planar layout. `x[:, :32]` of 64 channels-last channels has step 64.
 """
 
 import math
@@ -16,7 +16,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def pixel_step(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """Of a channels-last map. The stride of an axis of length 1 means nothing."""
+    """The step of a channels-last map. An axis of length 1 is skipped, as its stride can be anything."""
     return next((strides[axis] for axis in (3, 2, 0) if shape[axis] > 1), shape[1])
 
 
@@ -31,7 +31,7 @@ def describe(
     }
     # Triton learns only whether 16 divides an argument, and would read 24 channels two bytes at a time.
     alignment = math.gcd(8, channels if channels_last else height * width, *steps.values())
-    return dict(steps, pixels=height * width, CHANNELS=channels, CHANNELS_LAST=channels_last, ALIGN=alignment)
+    return dict(steps, pixels=height * width, channels=channels, CHANNELS_LAST=channels_last, ALIGN=alignment)
 
 
 @triton.jit
@@ -53,9 +53,9 @@ def tile_pointers(
 
 
 @triton.jit
-def tile_mask(
-    pixels, pixel, channel, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr
-):
-    if not CHANNELS_LAST:
+def tile_mask(pixels, pixel, channel, channels, CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr):
+    if CHANNELS_LAST:
+        channels = aligned(channels, ALIGN)
+    else:
         pixels = aligned(pixels, ALIGN)
-    return (pixel < pixels)[:, None] & (channel < CHANNELS)[None, :]
+    return (pixel < pixels)[:, None] & (channel < channels)[None, :]

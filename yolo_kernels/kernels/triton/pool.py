@@ -2,7 +2,8 @@
 
 A program owns 16 channels of one image through all the pools. It works on private [pixel, channel] planes
 in global memory, which stay in the cache, with a barrier between passes. As in csrc/cpu/pool.cpp, a pool is
-a pass along the rows and one down the columns, and each pixel keeps its two picks in the halves of a byte.
+a pass along the rows and one down the columns, and each pixel keeps the offsets of both maxima (its
+*picks*) in the two halves of a byte.
 """
 
 import functools
@@ -13,17 +14,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..allocation import empty
 from ..arguments import POOL_CHANNEL_BLOCK
-from .feature_map import ceil_div, describe, tile_mask, tile_pointers
+from .feature_map import aligned, ceil_div, describe, tile_mask, tile_pointers
 from .launch import AMPLE_REGISTERS, PLANS, Launch
 
 _BLOCK_PIXELS = 128
-_kernel = triton.jit(do_not_specialize=["narrow_step", "wide_step", "pixels", "width"])
+_kernel = triton.jit(do_not_specialize=["narrow_step", "wide_step", "pixels", "width", "channels"])
 
 
 @triton.jit
-def _own_slice(CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr):
-    blocks: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
+def _own_slice(channels, BLOCK_C: tl.constexpr):
+    """This program's image and channels."""
+    blocks = tl.cdiv(channels, BLOCK_C)
     return tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
 
 
@@ -79,15 +82,16 @@ def _window_gather(source, picks, pixel, pixels, width, SIZE: tl.constexpr, ALON
 @_kernel
 def forward_kernel(
     x, out, positions, scratch,
-    narrow_step, wide_step, pixels, width,
-    CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr,
+    narrow_step, wide_step, pixels, width, channels,
+    CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr,
     SIZES: tl.constexpr, CHAINED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
     """Plane 0 holds the next pool's input, and plane 1 the maxima along its rows."""
-    image, channel = _own_slice(CHANNELS, BLOCK_C)
+    image, channel = _own_slice(channels, BLOCK_C)
+    part_step = aligned(channels, ALIGN) if CHANNELS_LAST else channels
     for start in range(0, pixels, BLOCK_P):
         pixel = start + tl.arange(0, BLOCK_P)
-        mask = tile_mask(pixels, pixel, channel, CHANNELS, CHANNELS_LAST, ALIGN)
+        mask = tile_mask(pixels, pixel, channel, channels, CHANNELS_LAST, ALIGN)
         pointers = tile_pointers(x, narrow_step, pixels, image, pixel, channel, CHANNELS_LAST, ALIGN)
         value = tl.load(pointers, mask, other=0.0)
         pointers = tile_pointers(out, wide_step, pixels, image, pixel, channel, CHANNELS_LAST, ALIGN)
@@ -111,9 +115,9 @@ def forward_kernel(
             inside = (pixel < pixels)[:, None]
             source = _plane(scratch, 1, 2, pixels, pixel, BLOCK_C)
             best, pick = _window_maximum(source, pixel, pixels, width, SIZES[pool], False)
-            shifted = channel + (pool + 1) * CHANNELS
+            shifted = channel + (pool + 1) * part_step
             pointers = tile_pointers(out, wide_step, pixels, image, pixel, shifted, CHANNELS_LAST, ALIGN)
-            tl.store(pointers, best, tile_mask(pixels, pixel, channel, CHANNELS, CHANNELS_LAST, ALIGN))
+            tl.store(pointers, best, tile_mask(pixels, pixel, channel, channels, CHANNELS_LAST, ALIGN))
             if CHAINED:
                 tl.store(_plane(scratch, 0, 2, pixels, pixel, BLOCK_C), best, inside)
             if positions is not None:
@@ -124,20 +128,21 @@ def forward_kernel(
 @_kernel
 def backward_kernel(
     grad_out, grad_x, positions, scratch,
-    narrow_step, wide_step, pixels, width,
-    CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr,
+    narrow_step, wide_step, pixels, width, channels,
+    CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr,
     SIZES: tl.constexpr, CHAINED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
     """Planes 0 and 1 hold the gradients of a pool's output and row maxima; plane 2 sums unchained pools."""
-    image, channel = _own_slice(CHANNELS, BLOCK_C)
+    image, channel = _own_slice(channels, BLOCK_C)
+    part_step = aligned(channels, ALIGN) if CHANNELS_LAST else channels
     # Each round ends pool `part`'s row pass, adds the gradient of that part of the output, and then does
     # the column pass of the pool that made the part.
     for part in tl.static_range(len(SIZES), -1, -1):
         for start in range(0, pixels, BLOCK_P):
             pixel = start + tl.arange(0, BLOCK_P)
             inside = (pixel < pixels)[:, None]
-            mask = tile_mask(pixels, pixel, channel, CHANNELS, CHANNELS_LAST, ALIGN)
-            shifted = channel + part * CHANNELS
+            mask = tile_mask(pixels, pixel, channel, channels, CHANNELS_LAST, ALIGN)
+            shifted = channel + part * part_step
             pointers = tile_pointers(grad_out, wide_step, pixels, image, pixel, shifted, CHANNELS_LAST, ALIGN)
             gradient = tl.load(pointers, mask, other=0.0).to(tl.float32)
             if part < len(SIZES):
@@ -201,7 +206,7 @@ def pool_forward(
 ) -> None:
     strides = x.stride(), out.stride()
     launch, plane = _plan(forward_kernel, x.device, x.shape, strides, channels_last, kernel_sizes, chained)
-    launch(x, out, positions, x.new_empty(2 * plane))
+    launch(x, out, positions, empty(x, (2 * plane,)))
 
 
 def pool_backward(
@@ -216,4 +221,4 @@ def pool_backward(
     launch, plane = _plan(
         backward_kernel, device, grad_x.shape, strides, channels_last, kernel_sizes, chained
     )
-    launch(grad_out, grad_x, positions, torch.empty(3 * plane, dtype=torch.float32, device=device))
+    launch(grad_out, grad_x, positions, empty(grad_x, (3 * plane,), torch.float32))

@@ -1,13 +1,14 @@
-"""The backward kernels of a convolution. `dy` is the gradient at its bare output.
+"""The dgrad and wgrad kernels. `dy` is the gradient at the convolution's output, before its BatchNorm.
 
-Both leave one row of partial results per program, for a later launch to add up in a fixed order.
+A kernel that completes an operand's gradient can also take that operand's BatchNorm backward sums (SUMMED).
+Sums and weight gradients are left as one partial result per program, and added up later in a fixed order.
 """
 
 import triton
 import triton.language as tl
 
 from . import implicit_gemm as gemm
-from . import parts
+from . import parts, sums
 
 
 @triton.jit
@@ -19,9 +20,10 @@ def _weights(weight, output, tap, channel, WINDOW: tl.constexpr):
 
 @triton.jit
 def _class_taps(remainder, SIZE: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr):
-    """On one axis, for the positions n * STRIDE + remainder: how many taps reach them, and the first.
+    """Which taps of one axis read the input positions n * STRIDE + remainder: (count, first, shift).
 
-    That one comes from the output n + shift. Each further one is STRIDE later, and one output earlier.
+    With size 3, stride 2 and padding 1, input 2n + 1 is read by tap 0 of output n + 1 and tap 2 of output n,
+    which gives (2, 0, 1). In general, tap first + i * STRIDE belongs to output n + shift - i.
     """
     shift, first = (remainder + PADDING) // STRIDE, (remainder + PADDING) % STRIDE
     return (SIZE - first + STRIDE - 1) // STRIDE, first, shift
@@ -44,7 +46,7 @@ def _in_map(
 def _deliver(
     gradient, gradients, addends, pixel, exists, channel, GRADIENTS: tl.constexpr, ADDENDS: tl.constexpr
 ):
-    """Stores a tile of the operands' gradients, and returns it as it was rounded."""
+    """Adds what other readers contributed to a tile of the operands' gradients. Stores it, and returns it."""
     if ADDENDS is not None:
         gradient += parts.load(addends, pixel, exists, channel, ADDENDS).to(tl.float32)
     gradient = gradient.to(gradients[0].dtype.element_ty)
@@ -53,33 +55,34 @@ def _deliver(
 
 
 @triton.jit
-def _norm_sums(x, gradient, coefficients, channel, NORMS: tl.constexpr):
-    """Those of the BatchNorm kernels' `reduce_kernel`, for one tile."""
+def _add_norm_sums(slots, x, gradient, coefficients, channel, NORMS: tl.constexpr):
+    """Adds one tile to the two sums that BatchNorm's `reduce_kernel` takes."""
     inner, centred = parts.activated_backward(x, gradient, coefficients, channel, NORMS)
-    return gemm.sum_pair(inner, inner * centred)
+    return sums.add(slots, inner, inner * centred)
 
 
 # fmt: off
 @gemm.kernel
 def input_gradient_kernel(
     weight, dy, gradients, addends, operands, norms, partials,
-    pixels, height, width, out_height, out_width,
+    pixels, height, width, out_height, out_width, epsilons,
     WINDOW: tl.constexpr, GRADIENTS: tl.constexpr, ADDENDS: tl.constexpr, NORMS: tl.constexpr,
     SUMMED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    STAGES: tl.constexpr, TRANSPOSED: tl.constexpr, AWAITS: tl.constexpr, PRECISION: tl.constexpr,
 ):
     """A program owns a block of input channels (grid axis 0) and every n-th tile of pixels (axis 1).
 
-    A tile's pixels are of one *class*: they leave the same remainders by the strides, so the same taps reach
-    them all, and no product is wasted. `pixels` counts one class. The operands of a launch share one scale;
-    an enlarged pixel collects its copies' gradients as if they were taps with one weight.
+    At stride 2, input pixels fall into four *classes*, by the parity of their row and column. The same taps
+    read all pixels of a class, so a tile holds one class, and no product is wasted on zeros. `pixels` counts
+    one class. All operands of a launch are upsampled by the same scale. A pixel of theirs collects the
+    gradients of its copies, as if those were taps with equal weights.
     """
     SCALE: tl.constexpr = GRADIENTS[0].scale
     DOWN: tl.constexpr = WINDOW.stride_down
     ACROSS: tl.constexpr = WINDOW.stride_across
     BLOCKS: tl.constexpr = (WINDOW.outputs + BLOCK_K - 1) // BLOCK_K
     channel = GRADIENTS[0].start + tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
-    sums = tl.zeros([BLOCK_C, 2], tl.float32)
+    slots = sums.zeros(BLOCK_P, BLOCK_C)
 
     items = tl.cdiv(pixels, BLOCK_P) * (DOWN * ACROSS)
     for item in tl.range(tl.program_id(1), items, tl.num_programs(1), disable_licm=True):
@@ -110,9 +113,9 @@ def input_gradient_kernel(
             tile = tl.load(pointers, valid[:, None] & (output < WINDOW.outputs)[None, :], other=0.0)
             tap = (first_down + down * DOWN) * WINDOW.width + first_across + across * ACROSS
             weights = _weights(weight, output, tap if SCALE == 1 else 0, channel, WINDOW)
-            product = gemm.accumulate(product, tile, weights, TRANSPOSED, PRECISION)
+            product = gemm.accumulate(product, tile, weights, TRANSPOSED, AWAITS, PRECISION)
 
-        coefficients = gemm.coefficients_of(norms, channel, NORMS)
+        coefficients = parts.affine(norms, epsilons, channel, NORMS)
         pieces = gemm.pieces(gemm.upright(product, TRANSPOSED))
         for piece in tl.static_range(len(pieces)):
             gradient = pieces[piece]
@@ -121,43 +124,45 @@ def input_gradient_kernel(
             gradient = _deliver(gradient, gradients, addends, pixel, exists, channel, GRADIENTS, ADDENDS)
             if SUMMED is not None:
                 x = parts.load(operands, pixel, exists, channel, SUMMED)
-                sums += _norm_sums(x, gradient, coefficients, channel, NORMS)
+                slots = _add_norm_sums(slots, x, gradient, coefficients, channel, NORMS)
 
     if SUMMED is not None:
-        parts.store_partials(partials, tl.split(sums), channel, SUMMED)
+        sums.store_partials(partials, sums.totals(slots), channel, WINDOW.inputs)
 
 
 @gemm.kernel
 def weight_gradient_kernel(
     grad_weight, dy, operands, norms, convolved, incoming, out_norms, out_sums,
     weight, gradients, addends, partials,
-    pixels, height, width, out_height, out_width, inverse_counts,
+    pixels, height, width, out_height, out_width, epsilons, out_epsilons, inverse_counts,
     WINDOW: tl.constexpr, OPERANDS: tl.constexpr, NORMS: tl.constexpr,
     CONVOLVED: tl.constexpr, INCOMING: tl.constexpr, OUT_NORMS: tl.constexpr,
     GRADIENTS: tl.constexpr, ADDENDS: tl.constexpr, SUMMED: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    TRANSPOSED: tl.constexpr, AWAITS: tl.constexpr, PRECISION: tl.constexpr,
 ):
     """A program owns BLOCK_C outputs by BLOCK_K columns (grid axis 0) and every n-th pixel tile (axis 1).
 
-    With `convolved`, it works dy out from the shares, and writes it to `dy` if that is given. Otherwise it
-    reads `dy`. With `gradients`, the convolution is pointwise and BLOCK_C covers its outputs: then the same
-    tiles give the operands' gradients too, and the whole backward pass reads each map once.
+    Given `convolved` (the forward output) and `incoming` (the gradient after its activation), the prologue is
+    BatchNorm's backward pass, and it writes `dy` if that is given. Otherwise the kernel reads `dy`.
+
+    Given `gradients`, one pass computes both wgrad and dgrad, and reads each map once. That takes a pointwise
+    convolution, and a BLOCK_C that covers its outputs.
     """
     BLOCKS: tl.constexpr = (WINDOW.columns + BLOCK_K - 1) // BLOCK_K
     output = tl.program_id(0) // BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C)
     column = tl.program_id(0) % BLOCKS * BLOCK_K + tl.arange(0, BLOCK_K)
     channel = column if WINDOW.columns == WINDOW.inputs else column % WINDOW.inputs
-    coefficients = gemm.coefficients_of(norms, channel, NORMS)
+    coefficients = parts.affine(norms, epsilons, channel, NORMS)
     if CONVOLVED is not None:
-        out_coefficients = parts.affine(out_norms, output, OUT_NORMS)
+        out_coefficients = parts.affine(out_norms, out_epsilons, output, OUT_NORMS)
         per_pixel = parts.by_part(inverse_counts, output, OUT_NORMS)
-        offset = parts.per_channel(out_sums, output, 0.0, 1, OUT_NORMS, 2) * per_pixel
-        slope = parts.per_channel(out_sums, output, 0.0, 0, OUT_NORMS, 2) * per_pixel
-        slope *= parts.inverse_deviation(out_norms, output, OUT_NORMS)
+        offset = parts.per_channel(out_sums, output, 0.0, parts.BIAS, OUT_NORMS) * per_pixel
+        slope = parts.per_channel(out_sums, output, 0.0, parts.WEIGHT, OUT_NORMS) * per_pixel
+        slope *= parts.inverse_deviation(out_norms, out_epsilons, output, OUT_NORMS)
     if GRADIENTS is not None:
         weights = _weights(weight, output, 0, channel, WINDOW)
-    sums = tl.zeros([BLOCK_K, 2], tl.float32)
+    slots = sums.zeros(BLOCK_P, BLOCK_K)
 
     start, stride = tl.program_id(1) * BLOCK_P, tl.num_programs(1) * BLOCK_P
     # Without this, ptxas sees a path that skips the loop, and waits for each product before the next.
@@ -184,19 +189,19 @@ def weight_gradient_kernel(
             operands, pixel, pixels, corner, column, channel, height, width, WINDOW, OPERANDS
         )
         left = gemm.prologue(x, valid, coefficients, channel, NORMS)
-        total = gemm.accumulate(total, tl.trans(tile), left, TRANSPOSED, PRECISION)
+        total = gemm.accumulate(total, tl.trans(tile), left, TRANSPOSED, AWAITS, PRECISION)
         if GRADIENTS is not None:
             product = gemm.new_product(BLOCK_P, BLOCK_K, TRANSPOSED)
-            product = gemm.accumulate(product, tile, weights, TRANSPOSED, PRECISION)
+            product = gemm.accumulate(product, tile, weights, TRANSPOSED, AWAITS, PRECISION)
             gradient, pixel = gemm.upright(product, TRANSPOSED), pixel[:, None]
             gradient = _deliver(gradient, gradients, addends, pixel, exists, channel, GRADIENTS, ADDENDS)
             if SUMMED is not None:
-                sums += _norm_sums(x, gradient, coefficients, channel, NORMS)
+                slots = _add_norm_sums(slots, x, gradient, coefficients, channel, NORMS)
 
     row = tl.program_id(1).to(tl.int64) * WINDOW.outputs + output
     is_weight = (output < WINDOW.outputs)[:, None] & (column < WINDOW.columns)[None, :]
     pointers = grad_weight + row[:, None] * WINDOW.columns + column[None, :]
     tl.store(pointers, gemm.upright(total, TRANSPOSED), is_weight)
     if SUMMED is not None:
-        parts.store_partials(partials, tl.split(sums), channel, SUMMED)
+        sums.store_partials(partials, sums.totals(slots), channel, WINDOW.inputs)
 # fmt: on

@@ -1,20 +1,21 @@
 """The forward kernels of a convolution.
 
 A program owns one block of output channels (grid axis 0), so the programs that read the same pixels run
-together, and share them in the L2 cache. A persistent one takes every n-th tile of pixels (axis 1). Any other
-takes one tile (axes 1 and 2).
+together, and find them in the L2 cache. A PERSISTENT program takes every n-th tile of pixels (axis 1). Any
+other takes one tile (axes 1 and 2).
 """
 
 import triton
 import triton.language as tl
 
+from ..normalization import only_shift_if
 from . import implicit_gemm as gemm
-from . import parts
+from . import parts, sums
 
 
 @triton.jit
 def _columns(step, WINDOW: tl.constexpr, BLOCK_K: tl.constexpr):
-    """A step's columns and their channels, which the compiler then sees to be constant if they are."""
+    """A step's columns and their input channels, written so that channels that never change are constants."""
     lane = tl.arange(0, BLOCK_K)
     column = step * BLOCK_K + lane
     if WINDOW.columns == WINDOW.inputs:
@@ -34,29 +35,36 @@ def _weights(weight, column, output, WINDOW: tl.constexpr):
 @gemm.kernel
 def convolve_kernel(
     weight, operands, norms, outs, out_norms, residuals, partials,
-    pixels, height, width, out_height, out_width,
+    pixels, height, width, out_height, out_width, epsilons, out_epsilons, is_folded,
     WINDOW: tl.constexpr, OPERANDS: tl.constexpr, NORMS: tl.constexpr,
-    OUTS: tl.constexpr, OUT_NORMS: tl.constexpr, RESIDUALS: tl.constexpr, MEASURED: tl.constexpr,
+    OUTS: tl.constexpr, OUT_NORMS: tl.constexpr, RESIDUALS: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PERSISTENT: tl.constexpr,
+    TRANSPOSED: tl.constexpr, AWAITS: tl.constexpr, PRECISION: tl.constexpr, PERSISTENT: tl.constexpr,
 ):
-    """Finishes its outputs with `out_norms` and `residuals`, or measures them into `partials`.
+    """In inference, the epilogue applies `out_norms` and adds `residuals`. In training, it takes statistics.
 
-    It measures the outputs as they were rounded, about the mean of its first tile, so nothing cancels. Where
-    one step covers all columns, the weights stay on the chip and loads run ahead across tiles.
+    Those are of the rounded outputs, and go to `partials`. They are summed about a pivot, the mean of the
+    program's first tile, so that a large mean does not cancel in the variance.
+
+    Where one step of BLOCK_K covers all columns, the weights stay on the chip, and the loop over tiles is
+    the one that is pipelined.
     """
     STEPS: tl.constexpr = (WINDOW.columns + BLOCK_K - 1) // BLOCK_K
     output = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
     column, channel = _columns(0, WINDOW, BLOCK_K)
     only_weights = _weights(weight, column, output, WINDOW)
-    only_coefficients = gemm.coefficients_of(norms, channel, NORMS)
-    out_coefficients = gemm.coefficients_of(out_norms, output, OUT_NORMS)
-    count, pivot, sums = 0, tl.zeros([BLOCK_C], tl.float32), tl.zeros([BLOCK_C, 2], tl.float32)
+    only_coefficients = parts.affine(norms, epsilons, channel, NORMS)
+    out_coefficients = parts.affine(out_norms, out_epsilons, output, OUT_NORMS)
+    if OUT_NORMS is not None:
+        out_coefficients = only_shift_if(is_folded, out_coefficients)
+    count, pivot, slots = 0, tl.zeros([BLOCK_C], tl.float32), sums.zeros(BLOCK_P, BLOCK_C)
 
     start = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * BLOCK_P
     stop, stride = (pixels, tl.num_programs(1) * BLOCK_P) if PERSISTENT else (start + 1, 1)
-    # What does not change between tiles is worked out again, since holding it would spill.
-    for first in tl.range(start, stop, stride, num_stages=STAGES if STEPS == 1 else 1, disable_licm=True):
+    # Loop invariants are computed again for each tile: hoisted, they would spill, except in the stem.
+    for first in tl.range(
+        start, stop, stride, num_stages=STAGES if STEPS == 1 else 1, disable_licm=WINDOW.run == 1 or STEPS > 1
+    ):
         pixel = first + tl.arange(0, BLOCK_P)
         corner = gemm.corners(first, pixels, height, out_height, out_width, WINDOW, BLOCK_P)
         product = gemm.new_product(BLOCK_P, BLOCK_C, TRANSPOSED)
@@ -66,43 +74,43 @@ def convolve_kernel(
                 operands, pixel, pixels, corner, column, channel, height, width, WINDOW, OPERANDS
             )
             weights = only_weights if STEPS == 1 else _weights(weight, column, output, WINDOW)
-            coefficients = only_coefficients if STEPS == 1 else gemm.coefficients_of(norms, channel, NORMS)
+            coefficients = only_coefficients if STEPS == 1 else parts.affine(norms, epsilons, channel, NORMS)
             x = gemm.prologue(x, valid, coefficients, channel, NORMS)
-            product = gemm.accumulate(product, x, weights, TRANSPOSED, PRECISION)
+            product = gemm.accumulate(product, x, weights, TRANSPOSED, AWAITS, PRECISION)
 
         y, exists = gemm.upright(product, TRANSPOSED), (pixel < pixels)[:, None]
         if OUT_NORMS is not None:
             y = parts.activated(y, True, out_coefficients, output, OUT_NORMS)
         else:
-            y += 0.0  # rounded straight from the accumulator, ptxas waits for each product before the next
+            y += 0.0  # if the accumulator is rounded directly, ptxas serialises the wgmma instructions
         if RESIDUALS is not None:
             y += parts.load(residuals, pixel[:, None], exists, output, RESIDUALS).to(tl.float32)
-        if MEASURED is not None:
+        if partials is not None:
             count += tl.minimum(pixels - first, BLOCK_P)
             if first == start:
                 pivot = tl.sum(y, 0) / count
         y = y.to(weight.dtype.element_ty)
         parts.store(outs, y, pixel[:, None], exists, output, OUTS)
-        if MEASURED is not None:
-            difference = tl.where(exists, y.to(tl.float32) - pivot[None, :], 0.0)
-            sums += gemm.sum_pair(difference, difference * difference)
+        if partials is not None:
+            difference = y.to(tl.float32) - exists.to(tl.float32) * pivot[None, :]  # y is 0 past the end
+            slots = sums.add(slots, difference, difference * difference)
 
-    if MEASURED is not None:
-        total, squares = tl.split(sums)
+    if partials is not None:
+        total, squares = sums.totals(slots)
         fields = tl.cast(count, tl.float32), pivot + total / count, squares - total / count * total
-        parts.store_partials(partials, fields, output, MEASURED)
+        sums.store_partials(partials, fields, output, WINDOW.outputs)
 
 
 @gemm.kernel
 def join_kernel(
     joined, operands, norms,
-    pixels, height, width,
+    pixels, height, width, epsilons,
     WINDOW: tl.constexpr, OPERANDS: tl.constexpr, NORMS: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
-    """Writes the operands out as one map: the left factor of a 1x1 convolution."""
+    """Writes the operands out as one map: activated, upsampled and concatenated."""
     channel = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
-    coefficients = gemm.coefficients_of(norms, channel, NORMS)
+    coefficients = parts.affine(norms, epsilons, channel, NORMS)
     for first in range(tl.program_id(1) * BLOCK_P, pixels, tl.num_programs(1) * BLOCK_P):
         pixel = first + tl.arange(0, BLOCK_P)
         corner = gemm.corners(first, pixels, height, height, width, WINDOW, BLOCK_P)

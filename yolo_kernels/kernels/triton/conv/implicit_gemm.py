@@ -1,7 +1,8 @@
-"""A convolution as a matrix product whose left factor, [pixel, tap x channel], is never written out.
+"""A convolution as a GEMM whose left factor, the im2col matrix [pixel, tap x channel], is never written out.
 
-Its columns are in the order of a channels-last weight's, so 3 or 24 channels waste no lanes. Pixels are
-numbered through the whole batch in 32 bits; only addresses have 64.
+A *tap* is one position of the window, so a 3x3 convolution of 24 channels has 216 *columns*. They are in the
+order of a channels-last weight's, and a block of them may straddle taps, so 3 or 24 channels waste no lanes.
+Pixels are numbered through the whole batch in 32 bits; only addresses have 64.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import triton.language as tl
 from . import parts
 
 # Batch and image size must not cause a compilation.
-kernel = triton.jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width"])
+kernel = triton.jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width", "is_folded"])
 
 
 @dataclass(frozen=True)
@@ -31,30 +32,38 @@ class Window:
     is_pointwise: bool
     """Each output pixel reads the input pixel of the same number, and no other."""
     run: int = 1
-    """Divides the output's width, so that this many neighbouring pixels are located at once."""
+    """This many neighbouring pixels are located at once, by the first of them. It divides the output's width.
+
+    Above 1, there is a single operand.
+    """
 
 
 @triton.jit
 def locate(pixel, height, width):
-    """Image, row and column. Unsigned division takes half the instructions."""
+    """A pixel's image, row and column. Unsigned division takes half the instructions."""
     line = (pixel.to(tl.uint32) // width.to(tl.uint32)).to(tl.int32)
     image = (line.to(tl.uint32) // height.to(tl.uint32)).to(tl.int32)
     return image, line - image * height, pixel - line * width
 
 
 @triton.jit
+def _is_below(index, size):
+    """0 <= index < size, in one comparison."""
+    return index.to(tl.uint32) < size.to(tl.uint32)
+
+
+@triton.jit
 def is_inside(row, column, height, width):
-    return (row.to(tl.uint32) < height.to(tl.uint32)) & (column.to(tl.uint32) < width.to(tl.uint32))
+    return _is_below(row, height) & _is_below(column, width)
 
 
 @triton.jit
 def corners(first, pixels, height, out_height, out_width, WINDOW: tl.constexpr, BLOCK_P: tl.constexpr):
-    """Where the windows of a tile's output pixels start. Past the last pixel, that is below the image."""
-    lane = tl.arange(0, BLOCK_P)
-    leader = first + lane // WINDOW.run * WINDOW.run
+    """Where the window of each pixel's run starts. Past the last pixel, that is below the image."""
+    leader = first + tl.arange(0, BLOCK_P) // WINDOW.run * WINDOW.run
     image, row, column = locate(leader, out_height, out_width)
     top = tl.where(leader < pixels, row * WINDOW.stride_down - WINDOW.padding_down, height)
-    left = (column + lane % WINDOW.run) * WINDOW.stride_across - WINDOW.padding_across
+    left = column * WINDOW.stride_across - WINDOW.padding_across
     return (image * height)[:, None], top[:, None], left[:, None]
 
 
@@ -63,38 +72,45 @@ def gather(
     operands, pixel, pixels, corner, column, channel, height, width, WINDOW: tl.constexpr, SPANS: tl.constexpr
 ):
     """A tile of the left factor before its normalisation, and which of its elements are not padding."""
+    valid = (column < WINDOW.columns)[None, :]
     if WINDOW.is_pointwise:
-        source, valid = pixel[:, None], (pixel < pixels)[:, None]
+        source = pixel[:, None]
+        valid &= source < pixels
     else:
         first_line, top, left = corner
         tap = column // WINDOW.inputs
         row, across = top + (tap // WINDOW.width)[None, :], left + (tap % WINDOW.width)[None, :]
-        source, valid = (first_line + row) * width + across, is_inside(row, across, height, width)
+        source = (first_line + row) * width + across
         for part in tl.static_range(len(SPANS)):
             if SPANS[part].scale > 1:
                 line = (first_line + row) // SPANS[part].scale
                 small = line * (width // SPANS[part].scale) + across // SPANS[part].scale
                 source = tl.where(parts.within(channel, SPANS, part)[None, :], small, source)
-    valid &= (column < WINDOW.columns)[None, :]
-    return parts.load(operands, source, valid, channel, SPANS), valid
+        if WINDOW.run == 1:
+            valid &= is_inside(row, across, height, width)
+    pointers, present = parts.addresses(operands, source, channel, SPANS)
+    if WINDOW.run > 1:
+        # The rest of a run lies at constant offsets from its first pixel, and only its ends can be padding.
+        shift = (tl.arange(0, pixel.shape[0]) % WINDOW.run * WINDOW.stride_across)[:, None]
+        last: tl.constexpr = (WINDOW.run - 1) * WINDOW.stride_across
+        is_interior = (shift >= WINDOW.padding_across) & (shift <= last - WINDOW.padding_across)
+        valid &= _is_below(row, height)
+        valid &= is_interior | _is_below(across + shift, width)
+        pointers += shift * SPANS[0].step
+    return tl.load(pointers, valid & present, other=0.0), valid
 
 
 @triton.jit
 def prologue(x, valid, coefficients, channel, NORMS: tl.constexpr):
-    """The padding is zero after the activation."""
+    """Applies the previous layer's BatchNorm and activation. Padding is zero after them, not before."""
     if NORMS is not None:
         x = parts.activated(x, valid, coefficients, channel, NORMS).to(x.dtype)
     return x
 
 
 @triton.jit
-def coefficients_of(norms, channel, NORMS: tl.constexpr):
-    return 0.0 if NORMS is None else parts.affine(norms, channel, NORMS)
-
-
-@triton.jit
 def _rounded(factor, PRECISION: tl.constexpr):
-    """Tensor cores cut a float32 off, which would shrink every layer's output. cuDNN rounds, as this does."""
+    """Rounds to TF32, as cuDNN does. Tensor cores would truncate, which shrinks every layer's output."""
     if PRECISION == "tf32":
         bits = tl.where(factor == factor, factor, 0.0).to(tl.int32, bitcast=True)
         factor = tl.where(factor == factor, ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True), factor)
@@ -111,12 +127,14 @@ def new_product(ROWS: tl.constexpr, COLUMNS: tl.constexpr, TRANSPOSED: tl.conste
 
 
 @triton.jit
-def accumulate(product, left, right, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr):
+def accumulate(product, left, right, TRANSPOSED: tl.constexpr, AWAITS: tl.constexpr, PRECISION: tl.constexpr):
     left, right = _rounded(left, PRECISION), _rounded(right, PRECISION)
     if TRANSPOSED:
         product = tl.dot(tl.trans(right), tl.trans(left), product, input_precision=PRECISION)
     else:
         product = tl.dot(left, right, product, input_precision=PRECISION)
+    if AWAITS:  # Triton must wait for a product that is used. LLVM then removes this use, as x * 1 - 0 is x.
+        product = tl.fma(product, 1.0, tl.full([], 1 << 31, tl.uint32).to(tl.float32, bitcast=True))
     return product
 
 
@@ -133,9 +151,3 @@ def pieces(tile):
     else:
         result = (tile,)
     return result
-
-
-@triton.jit
-def sum_pair(first, second):
-    """Two tiles' sums over their pixels, as [channel, 2]. In one reduction, neither waits in registers."""
-    return tl.sum(tl.join(first, second), 0)

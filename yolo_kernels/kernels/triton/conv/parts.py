@@ -1,8 +1,11 @@
 """Several channels-last maps side by side, read and written as one [pixel, channel] tile.
 
-A convolution's operands, and its shares, are such *parts*. Each channel of a tile picks its own part's
-pointer and parameters, so a concatenation costs a few selections and no loop. A kernel takes the parts'
-tensors as a tuple, and everything else about them as compile-time constants.
+A convolution of `cat([a, b])` reads `a` and `b` where they are. They are the *parts* of its input, as the
+groups of a merged convolution are the parts of its output. Each channel of a tile selects its own part's
+pointer and parameters, so a concatenation costs a few selections and no loop.
+
+A kernel takes the parts' tensors as a tuple, and their channel ranges and strides as compile-time constants.
+As run-time arguments, those would let layers share kernels, but add up to half to a GEMM's inner loop.
 """
 
 from dataclasses import dataclass
@@ -14,6 +17,9 @@ import triton.language as tl
 from ..activation import activate, activate_backward
 
 Part = TypeVar("Part")
+
+# The order of each part's vectors in a tuple of norms, and in a tuple of backward sums.
+WEIGHT, BIAS, MEAN, VARIANCE = (tl.constexpr(field) for field in range(4))
 
 
 @dataclass(frozen=True)
@@ -31,23 +37,23 @@ class Parts(Generic[Part]):
 
 @dataclass(frozen=True)
 class Span:
-    """The channels that one map holds, and the distance between its pixels."""
+    """The channels that one map holds, and the stride between its pixels."""
 
     start: int
     stop: int
     step: int
     scale: int
+    """The factor of its nearest-neighbour upsampling."""
     is_aligned: bool
     """16 divides its address, and 8 its start and step."""
 
 
 @dataclass(frozen=True)
 class Norm:
-    """The constants of one part's normalisation. Its tensors are weight, bias, mean and variance."""
+    """The channels and the activation of one part's normalisation."""
 
     start: int
     stop: int
-    epsilon: float
     activation: str
     negative_slope: float
 
@@ -80,7 +86,7 @@ def addresses(maps, pixel, channel, SPANS: tl.constexpr):
         start = tl.where(is_later, SPANS[part].start, start)
         step = tl.where(is_later, SPANS[part].step, step)
         present |= within(channel, SPANS, part)
-    if _are_several_and_aligned(SPANS):  # which Triton 3.8 forgets in a selection
+    if _are_several_and_aligned(SPANS):  # Triton 3.8 loses track of alignment in a selection
         base, start, step = tl.multiple_of(base, 16), tl.multiple_of(start, 8), tl.multiple_of(step, 8)
     return (base + (channel - start))[None, :] + pixel.to(tl.int64) * step[None, :], present[None, :]
 
@@ -99,10 +105,9 @@ def store(maps, values, pixel, valid, channel, SPANS: tl.constexpr):
 
 
 @triton.jit
-def per_channel(
-    vectors, channel, default, FIELD: tl.constexpr, NORMS: tl.constexpr, FIELDS: tl.constexpr = 4
-):
-    """`vectors` has FIELDS for each part. `default` stands in for one that is None."""
+def per_channel(vectors, channel, default, FIELD: tl.constexpr, NORMS: tl.constexpr):
+    """Each channel's entry in its own part's vector number FIELD, or `default` if that vector is None."""
+    FIELDS: tl.constexpr = len(vectors) // len(NORMS)
     result = tl.full(channel.shape, default, tl.float32)
     for part in tl.static_range(len(NORMS)):
         if vectors[FIELDS * part + FIELD] is not None:
@@ -114,6 +119,7 @@ def per_channel(
 
 @triton.jit
 def by_part(values, channel, NORMS: tl.constexpr):
+    """Spreads one number per part over the channels."""
     result = tl.zeros(channel.shape, tl.float32) + values[0]
     for part in tl.static_range(1, len(NORMS)):
         result = tl.where(channel >= NORMS[part].start, values[part], result)
@@ -121,25 +127,34 @@ def by_part(values, channel, NORMS: tl.constexpr):
 
 
 @triton.jit
-def inverse_deviation(norms, channel, NORMS: tl.constexpr):
-    variance = per_channel(norms, channel, 1.0, 3, NORMS)
+def inverse_deviation(norms, epsilons, channel, NORMS: tl.constexpr):
+    variance = per_channel(norms, channel, 1.0, VARIANCE, NORMS)
     for part in tl.static_range(len(NORMS)):
-        if norms[4 * part + 3] is not None:
-            variance += tl.where(within(channel, NORMS, part), NORMS[part].epsilon, 0.0)
+        if norms[4 * part + VARIANCE] is not None:
+            variance += tl.where(within(channel, NORMS, part), epsilons[part], 0.0)
     return tl.rsqrt(variance)
 
 
 @triton.jit
-def affine(norms, channel, NORMS: tl.constexpr):
-    """z = (x - centre) * scale + shift, as in the BatchNorm kernels."""
-    scale = per_channel(norms, channel, 1.0, 0, NORMS) * inverse_deviation(norms, channel, NORMS)
-    centre, shift = per_channel(norms, channel, 0.0, 2, NORMS), per_channel(norms, channel, 0.0, 1, NORMS)
+def _affine(norms, epsilons, channel, NORMS: tl.constexpr):
+    scale = per_channel(norms, channel, 1.0, WEIGHT, NORMS)
+    scale *= inverse_deviation(norms, epsilons, channel, NORMS)
+    centre, shift = (
+        per_channel(norms, channel, 0.0, MEAN, NORMS),
+        per_channel(norms, channel, 0.0, BIAS, NORMS),
+    )
     return centre[None, :], scale[None, :], shift[None, :]
 
 
 @triton.jit
+def affine(norms, epsilons, channel, NORMS: tl.constexpr):
+    """The coefficients of z = (x - centre) * scale + shift, or a placeholder if no part has a norm."""
+    return 0.0 if NORMS is None else _affine(norms, epsilons, channel, NORMS)
+
+
+@triton.jit
 def activated(x, valid, coefficients, channel, NORMS: tl.constexpr):
-    """Zero where not `valid`, as every activation keeps a zero. The compiler merges the parts' equal ones."""
+    """Normalises and activates, giving zero where not `valid`. Parts' equal activations are computed once."""
     centre, scale, shift = coefficients
     z = tl.where(valid, (x.to(tl.float32) - centre) * scale + shift, 0.0)
     result = z
@@ -159,13 +174,3 @@ def activated_backward(x, gradient, coefficients, channel, NORMS: tl.constexpr):
         own = activate_backward(z, gradient, NORMS[part].negative_slope, tl.constexpr(NORMS[part].activation))
         result = own if part == 0 else tl.where(channel[None, :] >= NORMS[part].start, own, result)
     return result, centred
-
-
-@triton.jit
-def store_partials(partials, fields, channel, SPANS: tl.constexpr):
-    """This program's row of each part's partial results, as the BatchNorm kernels' merges read them."""
-    for part in tl.static_range(len(SPANS)):
-        for field in tl.static_range(len(fields)):
-            row = (tl.program_id(1) * 3 + field) * (SPANS[part].stop - SPANS[part].start)
-            pointers = partials[part] + row + (channel - SPANS[part].start)
-            tl.store(pointers, fields[field], within(channel, SPANS, part))

@@ -7,78 +7,140 @@ from typing import Any, NamedTuple
 
 from ... import devices
 from ...convolver import POINTWISE
-from .. import batch_norm_act
-from ..batch_norm_act import Merge
+from ..batch_norm.launchers import MAX_ROWS, Partials, block_channels, statistics_merge, sums_merge
 from ..feature_map import ceil_div
 from ..launch import PLANS, Launch
 from . import tiling
 from .backward import input_gradient_kernel, weight_gradient_kernel
-from .call import Call, Layout, Settings, dense, norms_of, parts_of, ranges
+from .call import Call, Layout, PartSpec, Side
 from .forward import convolve_kernel, join_kernel
+from .implicit_gemm import Window
 from .tiling import Strategy, Tile
 
 _RUN = 16  # divides the stem's output width, since 32 divides an image's
 _GRID_HEIGHT = 65535  # CUDA's limit
 _JOIN_ELEMENTS = 2048
-_JOIN_PROGRAMS = 32
-_FEWEST_TILES = 4  # per program of a weight gradient, which repay writing and merging its partial result
+_JOIN_PROGRAMS = 32  # per multiprocessor
+_FEWEST_TILES = 4  # per wgrad program, to repay writing and merging its partial result
 
 
-def _scalars(call: Call) -> dict[str, Any]:
-    """What all the kernels take."""
-    (_, height, width), (images, _, out_height, out_width) = call.input_size(), call.output_shape()
-    window, spans = call.window(), call.spans([layout for _, layout, _, _ in call.operands])
+class ResultSpec(NamedTuple):
+    """An output group in inference."""
+
+    part: PartSpec
+    layout: Layout
+    residual: Layout | None
+
+
+class GroupSpec(NamedTuple):
+    """An output group in training."""
+
+    channels: int
+    momentum: float | None
+    """None if it takes no statistics."""
+
+
+class OutputGradSpec(NamedTuple):
+    """An output group in the backward pass."""
+
+    part: PartSpec
+    convolved: Layout
+    incoming: Layout
+    values_per_channel: int
+
+
+class RequestSpec(NamedTuple):
+    """A request for an operand's gradient."""
+
+    addend: Layout | None
+    with_sums: bool
+
+
+Requests = tuple[RequestSpec | None, ...]
+
+
+class Reducing(NamedTuple):
+    """A launch that leaves per-channel partial results, and for each part that wants them, their merge."""
+
+    launch: Launch
+    partials: Partials
+    merges: dict[int, Launch]
+
+
+def _paired(call: Call) -> tuple[Call, Window]:
+    """Treats two neighbouring pixels as one where that is the same convolution, as in the stem.
+
+    Three half-precision channels are loaded one by one. Six go in pairs, and can be fetched ahead.
+    """
+    window, (images, height, width) = call.window(), call.input_size
+    halved = window.width, window.stride_across, window.padding_across, width
+    is_dense = len(call.layouts) == 1 and call.layouts[0].step == window.inputs and not call.is_activated()
+    is_even = not any(size % 2 for size in halved) and call.output_shape()[3] % _RUN == 0
+    if not (window.inputs % 2 and is_dense and is_even):
+        return call, window
+    geometry = call.geometry._replace(
+        kernel=(window.height, window.width // 2),
+        stride=(window.stride_down, window.stride_across // 2),
+        padding=(window.padding_down, window.padding_across // 2),
+    )
+    call = call._replace(
+        geometry=geometry,
+        input_size=(images, height, width // 2),
+        operands=(PartSpec(2 * window.inputs),),
+        layouts=(call.layouts[0]._replace(step=2 * window.inputs),),
+    )
+    return call, replace(call.window(), run=_RUN)
+
+
+def _scalars(call: Call, window: Window, outputs: Side) -> dict[str, Any]:
+    """The arguments that all kernels take."""
+    (_, height, width), (images, _, out_height, out_width) = call.input_size, call.output_shape()
+    inputs = Side(call.operands)
     return {
         "pixels": images * out_height * out_width,
         "height": height,
         "width": width,
         "out_height": out_height,
         "out_width": out_width,
+        "epsilons": inputs.epsilons(),
+        "out_epsilons": outputs.epsilons(),
         "WINDOW": window,
-        "OPERANDS": spans,
-        "NORMS": call.norms(),
+        "OPERANDS": inputs.spans(call.layouts),
+        "NORMS": inputs.norms(),
+        "OUT_NORMS": outputs.norms(),
         "PRECISION": call.precision,
     }
 
 
-def _paired(scalars: dict[str, Any]) -> dict[str, Any]:
-    """Reads two neighbouring pixels as one where that is the same convolution, as in the stem.
-
-    Three half-precision channels are loaded one by one. Six go in pairs, and can be fetched ahead.
-    """
-    window, spans = scalars["WINDOW"], scalars["OPERANDS"]
-    halved = window.width, window.stride_across, window.padding_across, scalars["width"]
-    is_dense = len(spans) == 1 and spans[0].step == window.inputs and scalars["NORMS"] is None
-    is_even = not any(size % 2 for size in halved) and scalars["out_width"] % _RUN == 0
-    if not (window.inputs % 2 and is_dense and is_even):
-        return scalars
-    kernel, stride, padding, width = (size // 2 for size in halved)
-    window = replace(
-        window, inputs=2 * window.inputs, width=kernel, stride_across=stride, padding_across=padding, run=_RUN
-    )
-    return dict(scalars, WINDOW=window, OPERANDS=parts_of([dense(0, window.inputs)]), width=width)
-
-
 def _programs(call: Call, tile: Tile, blocks: int, items: int) -> int:
-    """Per block of channels: as many as run at once, or fewer if they then finish as soon."""
+    """Programs per block of channels: as many as the GPU runs at once, or fewer if they finish as soon."""
     at_once = max(1, tile.programs * devices.multiprocessors(call.device) // blocks)
-    return ceil_div(items, ceil_div(items, min(at_once, batch_norm_act.MAX_PARTS)))
+    return ceil_div(items, ceil_div(items, min(at_once, MAX_ROWS)))
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], tile: Tile, scalars: dict[str, Any]) -> Launch:
     blocks = {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels, "BLOCK_K": tile.depth}
-    scalars = dict(scalars, **blocks, STAGES=tile.stages, TRANSPOSED=tile.transposed)
+    scalars = dict(scalars, **blocks, STAGES=tile.stages, TRANSPOSED=tile.transposed, AWAITS=tile.awaits)
     return Launch(kernel, grid, scalars, num_warps=tile.warps, maxnreg=tile.registers)
 
 
-def _forward(call: Call, small: bool, **epilogue: Any) -> Launch:
-    scalars = _paired(_scalars(call))
-    scalars.update(dict.fromkeys(["OUT_NORMS", "RESIDUALS", "MEASURED"]), **epilogue)
-    tile = tiling.forward(call.chip(), scalars["WINDOW"], call.is_activated(), small)
-    if scalars["RESIDUALS"] and tile.pixels == tile.channels == 128:
+def _forward(
+    call: Call, small: bool, results: Sequence[ResultSpec], folded: bool, with_stats: bool
+) -> Launch:
+    call, window = _paired(call)
+    parts, layouts, residuals = zip(*results, strict=True)
+    outputs = Side(parts)
+    scalars = _scalars(call, window, outputs)
+    tile = tiling.forward(call.chip(), window, call.is_activated(), small)
+    if any(residuals) and tile.pixels == tile.channels == 128:
         tile = tile._replace(warps=8)  # with four, it spills
+    scalars.update(
+        is_folded=int(folded),
+        OUTS=outputs.spans(layouts),
+        RESIDUALS=outputs.spans(residuals),
+        PERSISTENT=with_stats or tile.depth >= window.columns,
+    )
     blocks, tiles = ceil_div(call.outputs, tile.channels), ceil_div(scalars["pixels"], tile.pixels)
-    scalars["PERSISTENT"] = scalars["MEASURED"] is not None or tile.depth >= scalars["WINDOW"].columns
     if scalars["PERSISTENT"]:
         return _launch(convolve_kernel, (blocks, _programs(call, tile, blocks, tiles)), tile, scalars)
     layers = ceil_div(tiles, _GRID_HEIGHT)
@@ -87,133 +149,122 @@ def _forward(call: Call, small: bool, **epilogue: Any) -> Launch:
 
 @functools.lru_cache(PLANS)
 def join(call: Call) -> tuple[tuple[int, ...], Launch]:
-    scalars = _scalars(call._replace(geometry=POINTWISE))
-    (images, height, width), channels = call.input_size(), scalars["WINDOW"].inputs
-    block = batch_norm_act.block_channels(channels, True)
+    """The joined map's shape, and the launch that writes it."""
+    call, inputs = call._replace(geometry=POINTWISE), Side(call.operands)
+    scalars, (images, height, width) = _scalars(call, call.window(), Side(())), call.input_size
+    block = block_channels(inputs.channels, True, call.dtype)
     scalars.update(BLOCK_P=_JOIN_ELEMENTS // block, BLOCK_C=block)
-    blocks, tiles = ceil_div(channels, block), ceil_div(scalars["pixels"], scalars["BLOCK_P"])
+    blocks, tiles = ceil_div(inputs.channels, block), ceil_div(scalars["pixels"], scalars["BLOCK_P"])
     programs = min(tiles, ceil_div(_JOIN_PROGRAMS * devices.multiprocessors(call.device), blocks))
-    return (images, channels, height, width), Launch(join_kernel, (blocks, programs), scalars, num_warps=4)
+    launch = Launch(join_kernel, (blocks, programs), scalars, num_warps=4)
+    return (images, inputs.channels, height, width), launch
 
 
 @functools.lru_cache(PLANS)
-def inference(
-    call: Call, small: bool, results: tuple[tuple[int, Layout, Settings, Layout | None], ...]
-) -> Launch:
-    """Each result is its channels, layout, norm's settings and residual's layout."""
-    widths, layouts, settings, residuals = zip(*results, strict=True)
-    outs, added = call.share_spans(widths, layouts), call.share_spans(widths, residuals)
-    return _forward(call, small, OUTS=outs, OUT_NORMS=norms_of(widths, settings), RESIDUALS=added)
+def inference(call: Call, small: bool, results: tuple[ResultSpec, ...], folded: bool) -> Launch:
+    return _forward(call, small, results, folded, with_stats=False)
 
 
 @functools.lru_cache(PLANS)
-def training(
-    call: Call, small: bool, shares: tuple[tuple[int, float | None], ...]
-) -> tuple[tuple[int, ...], Launch, dict[int, Merge]]:
-    """Each share is its channels and, if it is measured, its momentum."""
-    widths, momenta = zip(*shares, strict=True)
-    measured = {part: dense(*own) for part, own in enumerate(ranges(widths)) if momenta[part] is not None}
-    launch = _forward(
-        call, small, OUTS=parts_of([dense(0, call.outputs)]), MEASURED=parts_of(measured.values())
-    )
-    shape, programs = call.output_shape(), launch.grid[1]
-    count = shape[0] * shape[2] * shape[3]
+def training(call: Call, small: bool, groups: tuple[GroupSpec, ...]) -> tuple[tuple[int, ...], Reducing]:
+    """The output's shape, and its launch. The kernel sees one output map: only the merges know of groups."""
+    whole = ResultSpec(PartSpec(call.outputs), Layout(call.outputs, True), None)
+    launch = _forward(call, small, [whole], False, any(group.momentum is not None for group in groups))
+    images, _, height, width = shape = call.output_shape()
+    partials = Partials(launch.grid[1], call.outputs)
+    ranges = Side([PartSpec(group.channels) for group in groups]).ranges()
     merges = {
-        part: batch_norm_act.statistics_merge(widths[part], programs, count, momenta[part])
-        for part in measured
+        index: statistics_merge(partials, ranges[index], images * height * width, group.momentum)
+        for index, group in enumerate(groups)
+        if group.momentum is not None
     }
-    return shape, launch, merges
+    return shape, Reducing(launch, partials, merges)
 
 
-Request = tuple[Layout | None, bool]  # the addend's layout, and whether the sums are wanted
-
-
-class Delivery(NamedTuple):
-    """Which operands a launch gives gradients to."""
-
-    parts: list[int]
-    merges: dict[int, Merge]
-
-
-def _delivery_scalars(call: Call, requests: Sequence[Request | None]) -> dict[str, Any]:
-    rows = list(zip(requests, call.operands, strict=True))
-    channels = ranges([shape[1] for shape, *_ in call.operands])
-    gradients = [
-        dense(*own, scale) for own, (request, (*_, scale)) in zip(channels, rows, strict=True) if request
+def _dgrad_spans(call: Call, requests: Requests) -> dict[str, Any]:
+    """The maps that a dgrad epilogue writes, that it adds, and that it takes BatchNorm sums of."""
+    addends = [request and request.addend for request in requests]
+    inputs = Side(call.operands)
+    written = [request and layout for request, layout in zip(requests, inputs.dense(), strict=True)]
+    summed = [
+        layout if request and request.with_sums else None
+        for request, layout in zip(requests, call.layouts, strict=True)
     ]
-    return {
-        "GRADIENTS": parts_of(gradients),
-        "ADDENDS": call.spans([request and request[0] for request in requests]),
-        "SUMMED": call.spans([operand[1] if request and request[1] else None for request, operand in rows]),
-    }
+    spans = {"GRADIENTS": written, "ADDENDS": addends, "SUMMED": summed}
+    return {name: inputs.spans(layouts) for name, layouts in spans.items()}
 
 
-def _delivery(call: Call, requests: Sequence[Request | None], programs: int) -> Delivery:
+def _with_sums(launch: Launch, call: Call, requests: Requests) -> Reducing:
+    inputs = Side(call.operands)
+    partials, ranges = Partials(launch.grid[1], inputs.channels), inputs.ranges()
     merges = {
-        part: batch_norm_act.sums_merge(shape[1], programs, settings[0])
-        for part, (request, (shape, _, settings, _)) in enumerate(zip(requests, call.operands, strict=True))
-        if request and request[1] and settings
+        index: sums_merge(partials, ranges[index], part.settings.epsilon)
+        for index, (request, part) in enumerate(zip(requests, inputs.parts, strict=True))
+        if request and request.with_sums and part.settings
     }
-    return Delivery([part for part, request in enumerate(requests) if request], merges)
+    return Reducing(launch, partials, merges)
+
+
+def _input_gradient(call: Call, small: bool, requests: Requests, scale: int) -> Reducing:
+    spans = _dgrad_spans(call, requests)
+    window = replace(call.window(), is_pointwise=scale == 1 and call.geometry == POINTWISE)
+    scalars = _scalars(call, window, Side(())) | spans
+    (images, height, width), (down, across) = call.input_size, call.geometry.stride
+    height, width = height // scale, width // scale
+    pixels = images * ceil_div(height, down) * ceil_div(width, across)
+    scalars.update(pixels=pixels, height=height, width=width)
+    if spans["SUMMED"] is None:
+        scalars.update(NORMS=None, epsilons=None)
+    channels = spans["GRADIENTS"][-1].stop - spans["GRADIENTS"][0].start
+    is_busy = len(requests) > 1 or (down * across > 1 and spans["ADDENDS"] is not None)
+    tile = tiling.input_gradient(call.chip(), window, channels, is_busy, small)
+    blocks, items = ceil_div(channels, tile.channels), ceil_div(pixels, tile.pixels) * down * across
+    programs = _programs(call, tile, blocks, items)
+    if down * across > 1 and programs < items:
+        programs -= 1 - programs % 2  # an odd number, so that each takes heavy and light classes in turn
+    return _with_sums(_launch(input_gradient_kernel, (blocks, programs), tile, scalars), call, requests)
 
 
 @functools.lru_cache(PLANS)
-def input_gradients(
-    call: Call, small: bool, requests: tuple[Request | None, ...]
-) -> list[tuple[Launch, Delivery]]:
-    """One launch for the operands of each scale."""
-    scales = [
-        scale if request else None for request, (*_, scale) in zip(requests, call.operands, strict=True)
-    ]
+def input_gradients(call: Call, small: bool, requests: Requests) -> list[tuple[list[int], Reducing]]:
+    """One launch for each scale of upsampling, with the indices of the operands that it serves."""
+    by_scale: dict[int, list[int]] = {}
+    for index, request in enumerate(requests):
+        if request:
+            by_scale.setdefault(call.operands[index].scale, []).append(index)
     plans = []
-    for scale in dict.fromkeys(filter(None, scales)):
-        own = [request if other == scale else None for request, other in zip(requests, scales, strict=True)]
-        scalars = _scalars(call) | _delivery_scalars(call, own)
-        window = replace(scalars["WINDOW"], is_pointwise=scale == 1 and call.geometry[:3] == POINTWISE[:3])
-        (images, height, width), (down, across) = call.input_size(), call.geometry.stride
-        height, width = height // scale, width // scale
-        pixels = images * ceil_div(height, down) * ceil_div(width, across)
-        scalars.update(WINDOW=window, pixels=pixels, height=height, width=width)
-        if scalars["SUMMED"] is None:
-            scalars["NORMS"] = None
-        channels = scalars["GRADIENTS"][-1].stop - scalars["GRADIENTS"][0].start
-        is_busy = len(requests) > 1 or (down * across > 1 and scalars["ADDENDS"] is not None)
-        tile = tiling.input_gradient(call.chip(), window, channels, is_busy, small)
-        blocks, items = ceil_div(channels, tile.channels), ceil_div(pixels, tile.pixels) * down * across
-        programs = _programs(call, tile, blocks, items)
-        if down * across > 1 and programs < items:
-            programs -= 1 - programs % 2  # each then takes the classes in turn, heavy and light
-        launch = _launch(input_gradient_kernel, (blocks, programs), tile, scalars)
-        plans.append((launch, _delivery(call, own, programs)))
+    for scale, served in by_scale.items():
+        own = tuple(request if index in served else None for index, request in enumerate(requests))
+        plans.append((served, _input_gradient(call, small, own, scale)))
     return plans
 
 
 @functools.lru_cache(PLANS)
 def weight_gradient(
-    call: Call,
-    shares: tuple[tuple[int, Layout, Layout, Settings, int], ...] | None,
-    requests: tuple[Request | None, ...] | None,
-) -> tuple[tuple[int, ...], Launch, Delivery]:
-    """With `shares`, it works dy out. Each is its channels, two maps' layouts, norm's settings and count."""
-    dy = "kept" if requests else "written" if shares else "separate"
-    requests = requests or (None,) * len(call.operands)
-    scalars = _paired(_scalars(call)) | _delivery_scalars(call, requests)
-    scalars.update(CONVOLVED=None, INCOMING=None, OUT_NORMS=None, inverse_counts=None)
-    if shares:
-        widths, convolved, incoming, settings, counts = zip(*shares, strict=True)
-        scalars.update(
-            CONVOLVED=call.share_spans(widths, convolved),
-            INCOMING=call.share_spans(widths, incoming),
-            OUT_NORMS=norms_of(widths, settings),
-            inverse_counts=tuple(1 / max(1, count) for count in counts),
-        )
-    window = call.window()
-    tile = tiling.weight_gradient(call.chip(), scalars["WINDOW"], dy)
+    call: Call, groups: tuple[OutputGradSpec, ...], requests: Requests | None
+) -> tuple[tuple[int, ...], Reducing]:
+    """The shape of the programs' partial weight gradients, and their launch.
+
+    Given `groups`, the kernel computes dy from them. Given `requests` too, it also computes the dgrad.
+    """
+    dy = "kept" if requests else "written" if groups else "separate"
+    requests, original = requests or (None,) * len(call.operands), call.window()
+    call, window = _paired(call)
+    spans = _dgrad_spans(call, requests)
+    convolved, incoming = [group.convolved for group in groups], [group.incoming for group in groups]
+    outputs = Side([group.part for group in groups])
+    scalars = _scalars(call, window, outputs) | spans
+    scalars.update(
+        CONVOLVED=outputs.spans(convolved),
+        INCOMING=outputs.spans(incoming),
+        inverse_counts=tuple(1 / max(1, group.values_per_channel) for group in groups) or None,
+    )
+    tile = tiling.weight_gradient(call.chip(), window, call.is_activated(), dy)
     blocks = ceil_div(window.outputs, tile.channels) * ceil_div(window.columns, tile.depth)
     programs = _programs(call, tile, blocks, ceil_div(scalars["pixels"], _FEWEST_TILES * tile.pixels))
     launch = _launch(weight_gradient_kernel, (blocks, programs), tile, scalars)
-    shape = programs, window.outputs, window.height, window.width, window.inputs
-    return shape, launch, _delivery(call, requests, programs)
+    shape = programs, original.outputs, original.height, original.width, original.inputs
+    return shape, _with_sums(launch, call, requests)
 
 
 @functools.lru_cache(PLANS)

@@ -1,8 +1,9 @@
-"""How a convolution is cut into tiles, and which of its neighbours' steps run inside it.
+"""How a convolution is cut into tiles, and which of its neighbours' work is fused into it.
 
 Nothing here depends on the batch or the image, so neither causes a compilation. The rules come from an H100's
-rates: per half-precision element that it moves, a multiprocessor can issue about 20 instructions, of which
-2.5 may be exponentials or reciprocals. SiLU takes ten and two, so it is free about twice per element.
+rates. In the time that it takes to move one half-precision element, a multiprocessor can issue about 20
+instructions, of which 2.5 may be exponentials or reciprocals. SiLU takes ten instructions, two of that kind.
+So a kernel can activate each element about twice, and still be bound by memory.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from ..feature_map import ceil_div
 from .implicit_gemm import Window
 
-FREE_REPEATS = 2.25  # a 3x3 window at stride 2
+FREE_REPEATS = 2.25  # activations per element that are fused: what a 3x3 window at stride 2 needs
 
 
 class Strategy(NamedTuple):
@@ -22,8 +23,8 @@ class Strategy(NamedTuple):
     small: bool = False
     """Smaller tiles, which fill the GPU with fewer pixels."""
     dy: str = "separate"
-    """Where the gradient at the bare output is worked out: in a "separate" pass, or in the weight gradient's
-    kernel. From there it is "written" for the input gradient's, or "kept" on the chip for both."""
+    """Where BatchNorm's backward pass computes dy: in a "separate" kernel, or in the wgrad kernel's prologue.
+    From there, dy is either "written" out for the dgrad kernel, or "kept" on the chip for a fused dgrad."""
 
 
 class Chip(NamedTuple):
@@ -37,14 +38,17 @@ class Chip(NamedTuple):
 
     @property
     def is_roomy(self) -> bool:
+        """Whether there are registers to spare for large tiles."""
         return self.has_warp_groups and self.element_size == 2
 
     @property
     def widest(self) -> int:
+        """The largest block of channels."""
         return 128 if self.is_roomy else 64
 
     @property
     def depth(self) -> int:
+        """The usual length of one step along the GEMM's K axis."""
         return {"tf32": 32, "tf32x3": 16}.get(self.precision, 64)
 
 
@@ -58,6 +62,8 @@ class Tile(NamedTuple):
     programs: int
     """Per multiprocessor. They share its registers and its shared memory."""
     stages: int = 3
+    awaits: bool = False
+    """Each product is finished before the next step begins. See `_hazard_free`."""
 
     @property
     def registers(self) -> int:
@@ -73,17 +79,23 @@ def _block(size: int, widest: int) -> int:
 
 
 def _staged(chip: Chip, tile: Tile, loaded: int, held: int) -> Tile:
-    """With as many stages of `loaded` elements as fit beside `held`. Three matter more than a program."""
+    """`tile` with as many pipeline stages of `loaded` elements as fit in shared memory beside `held` others.
+
+    If that is fewer than three, fewer programs share the multiprocessor.
+    """
     stages = (chip.shared_memory // tile.programs // chip.element_size - held) // loaded
     if chip.element_size == 2 and not chip.has_warp_groups:
-        stages += 1  # the one at work is in registers
+        stages += 1  # the stage that is being multiplied is in registers
     if stages < 3 and tile.programs > 1:
         return _staged(chip, tile._replace(programs=tile.programs - 1), loaded, held)
     return tile._replace(stages=max(2, min(4, stages)))
 
 
 def _product(chip: Chip, pixels: int, channels: int, depth: int, is_busy: bool, is_resident: bool) -> Tile:
-    """Of [pixels, depth] by [depth, channels]. A busy one needs registers for more than the product."""
+    """The tile for a product of [pixels, depth] by [depth, channels].
+
+    It is *busy* if a prologue or an epilogue needs registers too, and *resident* if the weights load once.
+    """
     in_registers = pixels * (channels + depth * is_busy)
     if in_registers >= 12288 or (is_busy and not is_resident) or not chip.is_roomy:
         programs = 2
@@ -93,6 +105,15 @@ def _product(chip: Chip, pixels: int, channels: int, depth: int, is_busy: bool, 
     if is_resident:
         return _staged(chip, tile, pixels * depth, (depth + pixels) * channels)
     return _staged(chip, tile, (pixels + channels) * depth, 0)
+
+
+def _hazard_free(chip: Chip, tile: Tile, computes_first_factor: bool) -> Tile:
+    """Hopper's wgmma reads its first factor from registers if that was computed, rather than just loaded.
+
+    If it is still running when the next step begins, ptxas may reuse those registers, and spoil the product
+    (triton-lang/triton#9433). So such a kernel awaits each product. Rounding to TF32 counts as computing.
+    """
+    return tile._replace(awaits=chip.has_warp_groups and (computes_first_factor or chip.element_size == 4))
 
 
 def forward(chip: Chip, window: Window, is_activated: bool, small: bool) -> Tile:
@@ -112,7 +133,8 @@ def forward(chip: Chip, window: Window, is_activated: bool, small: bool) -> Tile
     is_busy = is_activated or (straddles_taps and pixels > 64)
     if is_busy and pixels > 64:
         depth = min(depth, 32)
-    return _product(chip, pixels, channels, depth, is_busy, is_resident)
+    tile = _product(chip, pixels, channels, depth, is_busy, is_resident)
+    return _hazard_free(chip, tile, is_activated and not (tile.transposed or is_resident))
 
 
 def input_gradient(chip: Chip, window: Window, inputs: int, is_busy: bool, small: bool) -> Tile:
@@ -120,10 +142,10 @@ def input_gradient(chip: Chip, window: Window, inputs: int, is_busy: bool, small
     depth = _block(window.outputs, 16 if window.outputs % 8 else chip.depth)
     is_mostly_epilogue = window.height == window.width == 1 and channels > 64
     pixels = 64 if small or is_mostly_epilogue or chip.element_size == 4 else 128
-    return _product(chip, pixels, channels, depth, is_busy, False)
+    return _hazard_free(chip, _product(chip, pixels, channels, depth, is_busy, False), False)
 
 
-def weight_gradient(chip: Chip, window: Window, dy: str) -> Tile:
+def weight_gradient(chip: Chip, window: Window, is_activated: bool, dy: str) -> Tile:
     outputs, columns = _block(window.outputs, chip.widest), _block(window.columns, chip.widest)
     pixels = 32 if dy == "kept" and not chip.is_roomy else chip.depth
     warps, programs = (8, 1) if outputs * columns >= 8192 else (4, 2)
@@ -132,7 +154,8 @@ def weight_gradient(chip: Chip, window: Window, dy: str) -> Tile:
     held = 0
     if dy == "kept":  # the weights; on Hopper, a stage in registers makes up for some of them
         held = outputs * columns - pixels * (outputs + columns) * (1 if chip.is_roomy else -1)
-    return _staged(chip, Tile(pixels, outputs, columns, transposed, warps, programs), loaded, held)
+    tile = _staged(chip, Tile(pixels, outputs, columns, transposed, warps, programs), loaded, held)
+    return _hazard_free(chip, tile, is_activated if transposed else dy != "separate")
 
 
 def _repeats(window: Window, tile: Tile) -> float:
@@ -142,7 +165,7 @@ def _repeats(window: Window, tile: Tile) -> float:
 
 
 def forward_strategies(chip: Chip, window: Window, is_activated: bool) -> list[Strategy]:
-    """Those worth measuring, the likeliest first."""
+    """The strategies that are worth timing, the likeliest first."""
     repeats = _repeats(window, forward(chip, window, True, False)) if is_activated else 0
     joins = repeats > FREE_REPEATS
     large, small = (forward(chip, window, is_activated and not joins, small) for small in (False, True))
@@ -155,7 +178,7 @@ def backward_strategies(
 ) -> list[Strategy]:
     if not needs_weight:
         return [Strategy(), Strategy(small=True)]
-    tile = weight_gradient(chip, window, "written")
+    tile = weight_gradient(chip, window, is_activated, "written")
     repeats = _repeats(window, tile) if is_activated else 0
     joins, plainest = repeats > FREE_REPEATS, Strategy(joins=repeats > 1)
     if ceil_div(window.columns, tile.depth) > FREE_REPEATS:

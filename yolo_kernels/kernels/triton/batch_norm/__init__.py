@@ -1,0 +1,1 @@
+"""BatchNorm with its activation and residual, as kernels of their own."""
