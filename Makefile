@@ -37,7 +37,7 @@ format: .venv/ready
 bench: build
 	$(WARM_HEAP) $(BIN)/yolo-kernels bench $(ARGS)
 
-# Uses the Python at hand and installs nothing. PARTS picks some of, or is a pattern such as train-s-*:
-# tests memcheck racecheck ops models frozen-{s,n,m,x} train-{s,n,m,x}-{16,64}[-compiled]
+# Uses the Python at hand and installs nothing. With no PARTS it ends within nine minutes.
+# PARTS holds names or patterns, such as "tests train-s-*": see docs/gpu-check.md.
 gpu-check:
-	set -f; $(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(PARTS)
+	set -f; $(PYTHON) -m benchmarks.gpu_check --results $(RESULTS) $(ARGS) $(PARTS)

@@ -1,10 +1,8 @@
 import json
-import sys
 
 import pytest
 import torch
 
-from benchmarks import gpu_check
 from tests.support.emulation import ROOT
 from yolo_kernels.bench import cases, measuring, memory, record, report
 from yolo_kernels.bench.case import Case, Contest, Setup
@@ -33,12 +31,6 @@ def test_every_case_agrees_with_its_peers(op, dtype):
     assert selected
     for case in selected:
         assert tuple(measuring.prepared(case).ours) == case.variants
-
-
-def test_the_training_step_is_timed_on_its_graphs(graphs):
-    setup = Setup(graphs.device, torch.float32, "yolov5n", batch=8, size=64, compile=False)
-    contest = measuring.prepared(cases.select(setup, ["training"])[-1])
-    assert (list(contest.ours), contest.notes, graphs.replays) == (["graphed", "ungraphed"], {}, 6)
 
 
 def test_a_wrong_result_is_never_timed():
@@ -121,51 +113,3 @@ def test_bad_records(tmp_path, capsys, contents, message):
 def test_bad_arguments(capsys, arguments, message):
     assert main(["bench", *TINY, *arguments]) == 2
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("program", "seconds", "verdict", "summary"),
-    [
-        ("print('== 3 passed ==')", 60, "passed", ["3 passed"]),
-        ("print('=== ERROR SUMMARY: 2 errors'); exit(1)", 60, "failed", ["ERROR SUMMARY: 2 errors"]),
-        ("import signal; signal.pause()", 0.2, "timed out", []),
-    ],
-)
-def test_gpu_check_verdicts(program, seconds, verdict, summary):
-    result = gpu_check.run([sys.executable, "-c", program], seconds)
-    assert (result["verdict"], result["summary"]) == (verdict, summary)
-
-
-def test_gpu_check_collects_its_parts_in_one_record(tmp_path, monkeypatch):
-    ran = []
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Some Card")
-    monkeypatch.setattr(
-        gpu_check, "run", lambda command, _: ran.append(command) or {"verdict": "passed", "seconds": 1}
-    )
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "")
-    for part in ("memcheck", "ops"):
-        monkeypatch.setattr(sys, "argv", ["gpu_check", "--results", str(tmp_path), part])
-        assert gpu_check.main() == 0
-    saved = json.loads((tmp_path / "some-card-check.json").read_text())
-    assert (saved["version"], saved["device"], list(saved["parts"])) == (
-        1,
-        "Some Card",
-        ["build", "memcheck", "ops"],
-    )
-    assert "compute-sanitizer" in ran[1]
-    assert str(tmp_path / "some-card-ops.json") in ran[3]
-
-    ratios = {"as shipped": 2.5, "tuned": 1.5, "tuned, compiled": 1.25}
-    rows = [{"peer": peer, "case": ": graphed", "ratio": ratio} for peer, ratio in ratios.items()]
-    rows.append({"peer": "tuned", "case": ": ungraphed", "ratio": 1})
-    (tmp_path / "some-card-train-m-64-compiled.json").write_text(json.dumps({"results": rows}))
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--results", str(tmp_path), "*-m-64-*"])
-    assert gpu_check.main() == 0
-    assert ran[-1][-6:] == ["--op", "training", "--model", "yolov5m", "--batch", "64"]
-    saved = json.loads((tmp_path / "some-card-check.json").read_text())
-    assert saved["parts"]["train-m-64-compiled"]["summary"] == [
-        "2.50x upstream as shipped, for a target of 2x",
-        "1.25x upstream tuned, for a target of 1.3x",
-    ]

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from ..conv.autotune.backend import settle
+from ..runtime.torch_compat import tree_leaves
 from .case import Case, Contest, Run, Setup
 from .memory import peak_bytes
 
 _SAMPLE_SECONDS = 0.003  # a sample repeats a short call until it lasts this long
 _LEAST_ROUNDS = 5
+_GRAPH_WARM_UP = 4  # calls, after which our CUDA graphs and the compiler's are replayed
 _PEER_TOLERANCE = 0.1  # enough to show the same work: channels-last BatchNorm drifts on large maps
 
 
@@ -66,7 +68,15 @@ def convolution_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def _agree(results: list[Tensor], expected: list[Tensor], tolerance: Any) -> bool:
     pairs = zip(results, expected, strict=True)
-    return all(a.shape == b.shape and (a - b).norm() <= tolerance * b.norm() for a, b in pairs)
+    return all(a.shape == b.shape and ((a - b).norm() <= tolerance * b.norm()).all() for a, b in pairs)
+
+
+def warmed_up(run: Run) -> Any:
+    """The result of a call in its steady state: on a GPU, with its convolutions tuned and its graphs made."""
+    if torch.cuda.is_initialized():
+        for _ in range(_GRAPH_WARM_UP):
+            settle(run)
+    return run()
 
 
 def prepared(case: Case) -> Contest:
@@ -78,7 +88,8 @@ def prepared(case: Case) -> Contest:
         contest, expected = case.prepare(), None
         for entrants, tolerance in ((contest.peers, _PEER_TOLERANCE), (contest.ours, contest.tolerance)):
             for name, run in entrants.items():
-                results = [leaf.detach().float() for leaf in tree_leaves(contest.comparable(run()))]
+                leaves = tree_leaves(contest.comparable(warmed_up(run)))
+                results = [leaf.detach().float() for leaf in leaves]
                 expected = expected or results
                 if contest.tolerance is not None and not _agree(results, expected, tolerance):
                     raise RuntimeError(
