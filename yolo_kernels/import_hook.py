@@ -6,37 +6,35 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
-# By the end of a module's name, since a checkout's `utils.loss` is the package's `yolov5.utils.loss`: what
-# it must define, and the module of `families.yolov5.swaps` that takes it on.
-_SWAPS = {
-    "models.yolo": ("Model", "model"),
-    "utils.loss": ("ComputeLoss", "loss"),
-    "utils.general": ("non_max_suppression", "nms"),
-    "utils.torch_utils": ("ModelEMA", "ema"),
-}
+from .families import TRIGGERS, Trigger
 
 
-def _swap_for(name: str) -> tuple[str, str] | None:
-    return None if name.startswith("ultralytics.") else _SWAPS.get(".".join(name.split(".")[-2:]))
+def _trigger_for(name: str) -> Trigger | None:
+    """`ultralytics` has a `utils.loss` and a `models.yolo` of its own, so there only a whole name counts."""
+    for trigger in TRIGGERS:
+        is_suffix = name.endswith(f".{trigger.module}") and not name.startswith("ultralytics.")
+        if name == trigger.module or is_suffix:
+            return trigger
+    return None
 
 
-def _swap(module: ModuleType, defines: str, swap: str) -> None:
-    if defines in vars(module):
-        importlib.import_module(f"{__package__}.families.yolov5.swaps.{swap}").install(module)
+def _install(module: ModuleType, trigger: Trigger) -> None:
+    if trigger.name in vars(module):
+        importlib.import_module(f"{__package__}.{trigger.installer}").install(module)
 
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        if swap := _swap_for(module.__name__):
-            _swap(module, *swap)
+        if trigger := _trigger_for(module.__name__):
+            _install(module, trigger)
 
 
 class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not _swap_for(name):
+        if not _trigger_for(name):
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
@@ -51,12 +49,13 @@ _FINDER = _Finder()
 def accelerate() -> None:
     """Swap the fused ops into upstream YOLOv5's model, loss, NMS and EMA, for the rest of this process.
 
-    Call it at the top of a script, before or after the imports. Code that was edited to compute something
-    else is left as written. A line on standard error tells of each part when it is first used.
+    Call it at the top of a script, before or after the imports. Only code that is exactly a known
+    version is swapped. A line on standard error tells of each part when it is first used, and
+    again if that changes.
     """
     if _FINDER in sys.meta_path:
         return
     sys.meta_path.insert(0, _FINDER)
     for name, module in list(sys.modules.items()):
-        if module and (swap := _swap_for(name)):
-            _swap(module, *swap)
+        if module and (trigger := _trigger_for(name)):
+            _install(module, trigger)

@@ -1,1 +1,26 @@
-"""What is particular to each family of models: its head, loss, NMS and training scripts."""
+"""What is particular to each family of models: its head, loss, NMS and training scripts.
+
+This module imports neither torch nor a family, since `accelerate` reads it before a script starts.
+"""
+
+from typing import NamedTuple
+
+
+class Trigger(NamedTuple):
+    """Once a program has imported `module`, and if that defines `name`, call `installer.install` on it."""
+
+    module: str
+    """The module's name, or the end of it: a clone's `utils.loss` is the package's `yolov5.utils.loss`."""
+    name: str
+    installer: str
+    """A module of yolo_kernels."""
+
+
+TRIGGERS = (
+    Trigger("models.yolo", "Model", "families.yolov5.swaps.model"),
+    Trigger("utils.loss", "ComputeLoss", "families.yolov5.swaps.loss"),
+    Trigger("utils.segment.loss", "ComputeLoss", "families.yolov5.swaps.targets"),
+    Trigger("utils.general", "non_max_suppression", "families.yolov5.swaps.nms"),
+    Trigger("utils.torch_utils", "ModelEMA", "families.yolov5.swaps.ema"),
+    Trigger("ultralytics.nn.tasks", "BaseModel", "families.ultralytics"),
+)

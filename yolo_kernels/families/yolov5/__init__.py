@@ -1,1 +1,17 @@
 """YOLOv5 and YOLOv3, upstream's and ours."""
+
+from torch import nn
+
+from . import head, versions
+from .recognition import has_known_loop, head_traits, running
+
+__all__ = ["head", "is_stateless"]
+
+
+def is_stateless(module: nn.Module) -> bool:
+    """Whether the module's own `forward` is a known block, head or model loop, none of which keeps state."""
+    if versions.BLOCK.match(running(module, "forward")):
+        # Upstream's Segment calls the `Detect.forward` that it has stored.
+        stored = vars(module).get("detect")
+        return stored is None or bool(versions.HEAD.match(stored, running(module, "_make_grid")))
+    return bool(head_traits(module)) or has_known_loop(module)

@@ -7,19 +7,37 @@ import torch
 from torch import Tensor, nn
 
 from ... import ops
+from ...capture.recorder import deferred_call
+from ...capture.wrapping import has_hooks, is_switched_on
 from ...ops.detection_loss import default_balance
-from ...patching.switching import modules_of
-from ...runtime.dispatch import is_traced
-from . import head_scoring
+from ...runtime.dispatch import KERNEL_DTYPES, is_traced
+from . import head
 
 _REQUIRED = ("box", "obj", "cls", "obj_pw", "cls_pw", "fl_gamma", "anchor_t")
+
+# Upstream's criterion has these, and the fused op has no place for them. Each with what to do instead.
+_UNSUPPORTED = {
+    "BCEcls": "Set `hyp['cls_pw']` or `hyp['fl_gamma']`",
+    "BCEobj": "Set `hyp['obj_pw']` or `hyp['fl_gamma']`",
+    "cp": "Set `hyp['label_smoothing']`",
+    "cn": "Set `hyp['label_smoothing']`",
+    "build_targets": "Set `hyp['anchor_t']`, or write a loss around `yolo_kernels.ops.build_targets`",
+}
+
+
+def _unsupported(name: str) -> AttributeError:
+    return AttributeError(
+        f"`{name}` would have no effect on yolo_kernels.ComputeLoss. {_UNSUPPORTED[name]}, "
+        "or use upstream's ComputeLoss with `yolo_kernels.accelerate()`"
+    )
 
 
 class ComputeLoss:
     """A model's loss: `loss, parts = ComputeLoss(model)(predictions, targets)`.
 
     The settings in `hyp`, the anchors, and the attributes `balance`, `gr` and `sort_obj_iou` are read on
-    each call. See `ops.detection_loss` for the arguments and results.
+    each call. Setting upstream's `BCEcls`, `BCEobj`, `cp`, `cn` or `build_targets` raises AttributeError.
+    See `ops.detection_loss` for the arguments and results.
 
     Args:
         model: A detector with a `hyp` dictionary, or a wrapper of one such as DistributedDataParallel.
@@ -30,7 +48,9 @@ class ComputeLoss:
     sort_obj_iou = False
 
     def __init__(self, model: nn.Module, autobalance: bool = False, *, iou: str | None = None) -> None:
-        modules: list[Any] = [module for _, module in modules_of(model)]
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        modules: list[Any] = list(model.modules())
         heads = [
             module for module in modules if all(hasattr(module, name) for name in ("anchors", "nl", "nc"))
         ]
@@ -50,10 +70,21 @@ class ComputeLoss:
         if 16 not in strides:
             raise ValueError(f"autobalance needs a level of stride 16, but the strides are {strides}")
         self.ssi = strides.index(16)
+        self._anchors: Tensor | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _UNSUPPORTED:
+            raise _unsupported(name)
+        super().__setattr__(name, value)
 
     @property
     def anchors(self) -> Tensor:
-        return self.head.anchors
+        """The head's, unless others have been set."""
+        return self.head.anchors if self._anchors is None else self._anchors
+
+    @anchors.setter
+    def anchors(self, anchors: Tensor) -> None:
+        self._anchors = anchors
 
     def __call__(self, p: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(p, list | tuple):
@@ -68,22 +99,30 @@ class ComputeLoss:
         """`self(model(images), targets)`, in less time and memory: a patched head runs `ops.head_loss`.
 
         `model` may be wrapped in DistributedDataParallel. If anything could see the logits, such as a hook, a
-        forward of your own or the compiler, they are computed as usual.
+        `forward` or `__call__` of your own, or the compiler, they are computed as usual.
         """
+        is_plain = not is_traced(images) and not is_traced(targets) and type(self).__call__ is _FUSABLE_CALL
+        last = _switched_head(model) if is_plain else None
+        if last is None or (params := head.describe(last)) is None:
+            return self(_logits_in(model(images)), targets)
 
-        def score(features: Sequence[Tensor], weights: list[Tensor], biases: list[Tensor]) -> Any:
-            self._check_channels(len(biases[0]) // self.na)
-            return ops.head_loss(features, weights, biases, targets, *self.settings())
+        def score(features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+            # The loss is then the model's output, so DistributedDataParallel finds every parameter from it.
+            if head.logits_dtype(features, params.weights) in KERNEL_DTYPES:
+                anchors, options, balance = self.settings()
+                lasting, numbers = (balance, ()) if isinstance(balance, Tensor) else (None, tuple(balance))
+                if not any(isinstance(value, Tensor) for value in (*options, *numbers)):
+                    self._check_channels(last.no)
+                    state = [*params.weights, *params.biases, anchors, lasting]
+                    results = [((1,), torch.float32), ((3,), torch.float32)]
+                    loss, parts = deferred_call(
+                        _head_loss, [*features, targets], state, (options, numbers), results
+                    )
+                    return loss, parts
+            return self(_logits_in(last.forward(features)), targets)
 
-        if is_traced(images):
-            output = model(images)
-        else:
-            with head_scoring.requested(model, score):
-                output = model(images)
-        if isinstance(output, head_scoring.Scored):
-            return output.loss, output.parts
-        is_decoded = isinstance(output, tuple) and isinstance(output[-1], list)
-        return self(output[-1] if is_decoded else output, targets)
+        with head.redirected(last, score):
+            return model(images)
 
     def _check_channels(self, channels: int) -> None:
         if channels != 5 + self.nc:
@@ -91,29 +130,49 @@ class ComputeLoss:
 
     def settings(self) -> tuple[Tensor, ops.LossOptions, Sequence[float] | Tensor]:
         """The anchors, options and balance that a call would use now."""
-        fixed = ops.LossOptions(
+        for name in _UNSUPPORTED:
+            if hasattr(self, name):  # a subclass has defined it
+                raise _unsupported(name)
+        anchors = self.anchors
+        if anchors.shape[:2] != (self.nl, self.na):
+            raise ValueError(
+                f"`nl` and `na` are {self.nl} and {self.na}, but the anchors are {tuple(anchors.shape)}"
+            )
+        options = ops.LossOptions(
             **{name: self.hyp[name] for name in _REQUIRED},
             label_smoothing=self.hyp.get("label_smoothing", 0.0),
+            gr=min(self.gr, 1.0),  # upstream ignores a larger one
             iou=self.iou,
+            sort_obj_iou=self.sort_obj_iou,
             classic=self.classic,
+            autobalance_level=self.ssi if self.autobalance else -1,
         )
-        return current_settings(self, fixed)
+        if self.autobalance:
+            balance = self.balance if isinstance(self.balance, Tensor) else self.balance[: self.nl]
+            self.balance = torch.as_tensor(balance, dtype=torch.float32, device=anchors.device)
+        return anchors, options, self.balance
 
 
-def current_settings(
-    criterion: Any, fixed: ops.LossOptions
-) -> tuple[Tensor, ops.LossOptions, Sequence[float] | Tensor]:
-    """The anchors, options and balance, with what our criterion and upstream's both read on each call."""
-    anchors, hyp = criterion.anchors, criterion.hyp
-    options = fixed._replace(
-        **{name: hyp[name] for name in ("box", "obj", "cls", "anchor_t")},
-        gr=criterion.gr,
-        sort_obj_iou=criterion.sort_obj_iou,
-        autobalance_level=criterion.ssi if criterion.autobalance else -1,
-    )
-    if criterion.autobalance:
-        balance = (
-            criterion.balance if isinstance(criterion.balance, Tensor) else criterion.balance[: criterion.nl]
-        )
-        criterion.balance = torch.as_tensor(balance, dtype=torch.float32, device=anchors.device)
-    return anchors, options, criterion.balance
+_FUSABLE_CALL = ComputeLoss.__call__
+
+
+def _switched_head(model: Any) -> Any:
+    if type(model) is nn.parallel.DistributedDataParallel and not has_hooks(model):
+        model = model.module
+    last = head.last_head(model) if isinstance(model, nn.Module) else None
+    return last if last is not None and is_switched_on(last) else None
+
+
+def _logits_in(output: Any) -> Any:
+    """A model in evaluation mode returns (decoded, logits)."""
+    return output[-1] if isinstance(output, tuple) and isinstance(output[-1], list) else output
+
+
+def _head_loss(
+    inputs: Sequence[Tensor], state: Sequence[Any], options: ops.LossOptions, numbers: tuple[float, ...]
+) -> list[Tensor]:
+    *features, targets = inputs
+    *parameters, anchors, balance = state
+    weights, biases = parameters[: len(features)], parameters[len(features) :]
+    balance = numbers if balance is None else balance
+    return list(ops.head_loss(features, weights, biases, targets, anchors, options, balance))

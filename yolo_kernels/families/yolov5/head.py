@@ -1,93 +1,273 @@
-"""Runs a Detect on `ops.decode` in evaluation, and without its copy of the logits in training.
+"""Detect on the fused ops: its convolutions, its copy of the logits and their decode, as one deferred call.
 
 The switch sits on the class's `_call_impl`, one step outside `forward`. Upstream's Segment keeps a reference
 to `Detect.forward`, and could no longer be pickled if that were replaced.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...capture.wrapping import SWITCH, has_hooks, is_switched_on
+from ...capture.recorder import deferred_call
+from ...capture.wrapping import SWITCH, has_hooks, is_switched_on, original
 from ...kernels.arguments import MAX_LEVELS
+from ...kernels.devices import constant
 from ...ops.decode import decode_and_copy
 from ...reference.head_loss import by_anchor
 from ...runtime.dispatch import is_traced
-from . import head_scoring
-from .head_recognition import is_detect, reads_classic
+from ...runtime.torch_compat import call_module
+from ..fingerprints import Unpatched
+from ..swapping import Declined, is_called_plainly, require
+from .grids import cached_anchors
+from .recognition import has_known_loop, head_traits
+from .versions import HeadTraits
 
-COPIES_LOGITS = "_yolo_kernels_copies_logits"  # on a head whose callers may `view` its training logits
-
-
-def obstacle(head: Any) -> str | None:
-    """Why a recognised head does not run the decode kernel."""
-    reason = _obstacle_in_any_mode(head)
-    if reason is None and head.training:
-        return "it decodes only in evaluation mode, and fuses with the loss only in `from_images`"
-    return reason
-
-
-def _obstacle_in_any_mode(head: Any) -> str | None:
-    if has_hooks(head):
-        return "it has hooks"
-    if head.no != 5 + head.nc or head.nc < 1:
-        return "its channels are not a box, an objectness and classes"
-    anchors, stride = head.anchors, head.stride
-    if not (isinstance(stride, Tensor) and stride.is_floating_point() and stride.device == anchors.device):
-        return "its strides are not a floating-point tensor beside its anchors"
-    if not head.nl == len(head.m) == len(anchors) == len(stride) <= MAX_LEVELS:
-        return f"it lacks one convolution, stride and set of anchors per level, or has over {MAX_LEVELS}"
-    if anchors.shape[1:] != (head.na, 2):
-        return f"its anchors are not {head.na} widths and heights per level"
-    outputs = head.na * head.no
-    for conv in head.m:
-        if type(conv) is nn.Conv2d and any(
-            p.shape[0] != outputs for p in (conv.weight, conv.bias) if p is not None
-        ):
-            return f"one of its convolutions does not have {outputs} outputs"
-    return None
+_IS_TORCH_UNPATCHED = Unpatched(
+    *(f"torch.nn.Conv2d.{name}" for name in ("__call__", "_call_impl", "forward", "_conv_forward")),
+    "torch.nn.functional.conv2d",
+)
+_OVERRIDES = ("forward", "_conv_forward", "_call_impl", "_compiled_call_impl")
 
 
-def logit_views(head: Any, features: Sequence[Tensor]) -> list[Tensor]:
-    """Each level's (batch, anchors, height, width, 5 + nc) logits, left where the convolution put them."""
-    return [by_anchor(conv(x), head.na) for conv, x in zip(head.m, features, strict=True)]
+class HeadParams(NamedTuple):
+    """All that a known head computes with."""
+
+    weights: list[Tensor]
+    """Each level's (anchors * (5 + classes), channels, 1, 1)."""
+    biases: list[Tensor]
+    anchors: Tensor
+    """(levels, anchors, 2), in each level's grid units."""
+    strides: Tensor
+    classic: bool
+    """It has YOLOv3's exponential decode."""
 
 
-def _is_fusable(head: Any, features: Any) -> bool:
-    if type(features) not in (list, tuple) or not features or is_traced(features[0]):
-        return False
-    is_known = is_switched_on(head) and is_detect(head)
-    return is_known and _obstacle_in_any_mode(head) is None and len(features) == head.nl
+class _Redirection(threading.local):
+    head: nn.Module | None = None
+    function: Callable[[Sequence[Tensor]], Any]
 
 
-def _refresh_grids(head: Any, levels: list[Tensor]) -> None:
-    """Upstream's head caches its grids. A later trace needs them cached, or its two checking runs differ."""
-    for level, grid in enumerate(vars(head).get("grid", ())):
-        height, width = levels[level].shape[2:4]
-        if grid.shape[2:4] != (height, width):
-            head.grid[level], head.anchor_grid[level] = head._make_grid(width, height, level)
-
-
-def _call(head: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or not _is_fusable(head, args[0]):
-        return nn.Module._call_impl(head, *args, **kwargs)
-    if scored := head_scoring.score(head, args[0]):
-        return scored
-    levels = logit_views(head, args[0])
-    if head.training:
-        return [x.contiguous() for x in levels] if COPIES_LOGITS in vars(head) else levels
-    classic = reads_classic(type(head).forward) and head.classic
-    _refresh_grids(head, levels)
-    decoded, logits = decode_and_copy(levels, head.anchors, head.stride, classic, copy=not head.export)
-    return (decoded,) if head.export else (decoded, logits)
+_redirection = _Redirection()
 
 
 def is_head(module: nn.Module) -> bool:
-    return type(module)._call_impl in (nn.Module._call_impl, _call) and is_detect(module)
+    is_callable = type(module)._call_impl in (call_module, _call)
+    return "anchors" in module._buffers and is_callable and head_traits(module) is not None
+
+
+def _intercept(head: nn.Module) -> None:
+    kind: Any = type(head)
+    if kind._call_impl is call_module:
+        kind._call_impl = _call
 
 
 def switch_on(head: nn.Module) -> None:
-    kind: Any = type(head)
-    kind._call_impl = _call
+    _intercept(head)
     vars(head)[SWITCH] = True
+
+
+def obstacle(head: nn.Module) -> str | None:
+    """Why a head would run as written."""
+    try:
+        _inspect(head)
+    except Declined as reason:
+        return str(reason)
+    return None
+
+
+def describe(head: nn.Module) -> HeadParams | None:
+    """None if the head is unknown, hooked or not plain. `obstacle` says which."""
+    try:
+        traits, params = _inspect(head)
+    except Declined:
+        return None
+    if traits.anchors == "pixels":
+        pixels: Any = head.anchor_grid
+        return params._replace(anchors=pixels.view_as(params.anchors) / params.strides.view(-1, 1, 1))
+    return params
+
+
+def last_head(model: nn.Module) -> nn.Module | None:
+    """The known head whose output `model(images)` returns untouched, if there is one."""
+    if not (is_called_plainly(model) and has_known_loop(model)):
+        return None
+    layers = model.model
+    if type(layers) is not nn.Sequential or not len(layers):
+        return None
+    *body, last = layers
+    is_plain = is_head(last) and original(type(last).__call__) is nn.Module.__call__
+    return last if is_plain and not any(layer is last for layer in body) else None
+
+
+@contextlib.contextmanager
+def redirected(head: nn.Module, function: Callable[[Sequence[Tensor]], Any]) -> Iterator[None]:
+    """Here, on this thread, calling the head returns `function(features)`."""
+    _intercept(head)
+    previous = dict(vars(_redirection))
+    _redirection.head, _redirection.function = head, function
+    try:
+        yield
+    finally:
+        vars(_redirection).update({"head": None, "function": None} | previous)
+
+
+def _is_pointwise(conv: Any, outputs: int) -> bool:
+    if type(conv) is not nn.Conv2d or has_hooks(conv) or any(map(vars(conv).get, _OVERRIDES)):
+        return False
+    weight, bias = conv.weight, conv.bias
+    return (
+        (conv.stride, conv.padding, conv.groups) == ((1, 1), (0, 0), 1)
+        and {type(weight), type(bias)} <= {Tensor, nn.Parameter}
+        and weight.shape[2:] == (1, 1)
+        and bias.shape == weight.shape[:1] == (outputs,)
+    )
+
+
+def _setting(head: nn.Module, name: str) -> Any:
+    """An attribute that some versions lack. A failed lookup on a module itself is slow."""
+    return vars(head).get(name, getattr(type(head), name, False))
+
+
+def _inspect(head: Any) -> tuple[HeadTraits, HeadParams]:
+    """The head's version and tensors as they are at this moment. It raises `Declined` if they will not do."""
+    traits = head_traits(head)
+    if traits is None:
+        raise Declined("its forward is not a known version")
+    require(not has_hooks(head), "it has hooks")
+    require(_IS_TORCH_UNPATCHED(), "torch's convolution has been patched")
+    require(head.no == 5 + head.nc > 5, "its channels are not a box, an objectness and classes")
+    is_dynamic = _setting(head, "dynamic") or _setting(head, "onnx_dynamic")
+    require(not is_dynamic and (traits.has_export or not _setting(head, "export")), "it is set up for export")
+
+    convs, anchors, strides = list(head.m), head.anchors, head.stride
+    require(
+        type(strides) is Tensor and strides.is_floating_point() and not strides.requires_grad,
+        "its strides are not a constant floating-point tensor",
+    )
+    require(
+        0 < head.nl == len(convs) <= MAX_LEVELS and strides.shape == (head.nl,),
+        f"it lacks one convolution and stride per level, or has over {MAX_LEVELS} levels",
+    )
+    require(
+        anchors.shape == (head.nl, head.na, 2), f"its anchors are not {head.na} widths and heights per level"
+    )
+    if traits.anchors == "pixels":
+        require(
+            head.anchor_grid.shape == (head.nl, 1, head.na, 1, 1, 2), "its `anchor_grid` has another shape"
+        )
+    outputs = head.na * head.no
+    require(
+        all(_is_pointwise(conv, outputs) for conv in convs),
+        f"one of its convolutions has hooks, or is not a plain 1 x 1 one with a bias and {outputs} outputs",
+    )
+    if strides.device != anchors.device:  # v5.0 leaves them on the CPU
+        require(strides.is_cpu, "its strides and anchors are on different devices")
+        strides = constant(tuple(strides.tolist()), anchors.device)
+    weights, biases = [conv.weight for conv in convs], [conv.bias for conv in convs]
+    return traits, HeadParams(
+        weights, biases, anchors, strides, traits.anchors == "own" and bool(head.classic)
+    )
+
+
+def logits_dtype(features: Any, weights: Sequence[Tensor]) -> torch.dtype | None:
+    """What the head's convolutions would give, or None if they would not take these features as they are."""
+    if type(features) not in (list, tuple) or len(features) != len(weights) or is_traced(weights[0]):
+        return None
+    device, dtypes = weights[0].device, set()
+    for x, weight in zip(features, weights, strict=True):
+        # A deferred tensor is of a class of ours. Any other subclass expects to see each operator.
+        if type(x) is not Tensor and not type(x).__module__.startswith("yolo_kernels."):
+            return None
+        shape = x.shape
+        if len(shape) != 4 or 0 in shape or x.device != device:
+            return None
+        if shape[:2] != (features[0].shape[0], weight.shape[1]):
+            return None
+        dtypes |= {x.dtype, weight.dtype}
+    is_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    if is_autocast and torch.float64 not in dtypes:
+        return torch.get_autocast_dtype(device.type)
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _call(head: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and not torch.compiler.is_dynamo_compiling():
+        if _redirection.head is head:
+            return _redirection.function(args[0])
+        if is_switched_on(head):
+            with contextlib.suppress(Declined):
+                return _fused(head, args[0])
+    return nn.Module._call_impl(head, *args, **kwargs)
+
+
+def _fused(head: Any, features: Any) -> Any:
+    traits, params = _inspect(head)
+    is_upstreams, dtype = traits.anchors != "own", logits_dtype(features, params.weights)
+    if dtype is None or (is_upstreams and type(features) is not list):
+        raise Declined("its inputs are not a list of plain feature maps")
+    shapes = [(x.shape[0], head.na, *x.shape[2:], head.no) for x in features]
+    results = [(shape, dtype) for shape in shapes]
+    state = [*params.weights, *params.biases]
+    if head.training:
+        decoded, logits = None, deferred_call(_logits, features, state, (head.na,), results)
+    else:
+        anchors = params.anchors
+        if is_upstreams:
+            anchors = cached_anchors(head, traits, [shape[2:4] for shape in shapes])
+        if not (_setting(head, "inplace") if traits.inplace is None else traits.inplace):
+            dtype = torch.promote_types(dtype, anchors.dtype)
+        rows = sum(shape[1] * shape[2] * shape[3] for shape in shapes)
+        results.insert(0, ((shapes[0][0], rows, head.no), dtype))
+        # Anchors that were worked out for this call are an input. Our head's buffer lasts, and so is state.
+        inputs, state = ([*features, anchors], state) if is_upstreams else (features, [*state, anchors])
+        decoded, *logits = deferred_call(
+            _decoded, inputs, [*state, params.strides], (params.classic, dtype), results
+        )
+    if is_upstreams:  # it leaves the logits in the list that it was given, and returns that
+        features[:] = logits
+        logits = features
+    if decoded is None:
+        return logits
+    return (decoded,) if traits.has_export and head.export else (decoded, logits)
+
+
+def _convolve(features: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+    return [F.conv2d(x, state[level], state[len(features) + level]) for level, x in enumerate(features)]
+
+
+def _logits(features: Sequence[Tensor], state: Sequence[Tensor], anchors: int) -> list[Tensor]:
+    """Each level's contiguous (batch, anchors, height, width, 5 + classes) logits."""
+    levels = []
+    for x in _convolve(features, state):
+        if x.is_contiguous():
+            view = by_anchor(x, anchors)
+        else:
+            # The same view. Splitting the channels while they are last makes autograd rebuild the gradient
+            # channels-last too, so both copies move whole rows and neither transposes.
+            view = x.permute(0, 2, 3, 1).unflatten(3, (anchors, -1)).permute(0, 3, 1, 2, 4)
+        levels.append(view.clone(memory_format=torch.contiguous_format))
+    return levels
+
+
+def _decoded(
+    inputs: Sequence[Tensor], state: Sequence[Tensor], classic: bool, dtype: torch.dtype
+) -> list[Tensor]:
+    """The decoded rows, and then each level's logits."""
+    features, anchors, strides = inputs, state[-2], state[-1]
+    if inputs[-1].dim() == 3:  # upstream's anchors, in pixels
+        features, anchors = inputs[:-1], inputs[-1] / strides.view(-1, 1, 1)
+    views = [by_anchor(x, anchors.shape[1]) for x in _convolve(features, state)]
+    decoded, logits = decode_and_copy(views, anchors, strides, classic, copy=True)
+    return [decoded.to(dtype), *logits]
+
+
+COPIES_LOGITS = "_yolo_kernels_copies_logits"  # until its last reader has gone
+
+
+def logit_views(head: Any, features: Sequence[Tensor]) -> list[Tensor]:  # until its last reader has gone
+    return [by_anchor(conv(x), head.na) for conv, x in zip(head.m, features, strict=True)]

@@ -1,73 +1,43 @@
-"""Runs upstream's ModelEMA.update as one multi-tensor operator, in place of three per tensor."""
+"""Runs upstream's `ModelEMA.update` as one multi-tensor operator, in place of three per tensor."""
 
-import copy
-import functools
-import types
+import inspect
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch import Tensor, nn
 
-from ....capture.wrapping import Function
-from ....patching.recognition import is_plain
-from ....runtime.dispatch import sample_values
-from .verdicts import is_swapped
-
-_NAMES = frozenset("updates decay de_parallel state_dict ema items dtype is_floating_point detach".split())
+from ....runtime.dispatch import is_traced
+from ....runtime.torch_compat import foreach_lerp_
+from ...swapping import require, swap
+from .. import versions
 
 
-def _update(average: Any, model: Any) -> bool:
-    """Whether it applied. Tensors are looked up afresh: validation's `.half().float()` replaces them."""
-    source = model.module if type(model) in (DataParallel, DistributedDataParallel) else model
-    values = source.state_dict(keep_vars=True)
-    pairs = [
-        (mean, values[name])
-        for name, mean in average.ema.state_dict(keep_vars=True).items()
-        if mean.is_floating_point()
-    ]
-    is_tied = len({id(mean) for mean, _ in pairs}) < len(pairs)
-    if not pairs or is_tied or any(mean.dtype != value.dtype for mean, value in pairs):
-        return False
+def update(traits: versions.EmaTraits, stock: Any, average: Any, model: Any) -> None:
+    """Tensors are looked up on every call, since validation's `.half().float()` replaces them."""
+    scope = inspect.unwrap(stock).__globals__
+    if traits.has_de_parallel:
+        model = scope["de_parallel"](model)
+    elif scope["is_parallel"](model):
+        model = model.module
+    current, averaged = model.state_dict(keep_vars=True), average.ema.state_dict(keep_vars=True)
+    names = [name for name, mean in averaged.items() if mean.dtype.is_floating_point]
+    means, values = [averaged[name] for name in names], [current[name] for name in names]
+    tensors = means + values
+    require(
+        means and set(map(type, tensors)) <= {Tensor, nn.Parameter} and not is_traced(means[0]),
+        "its weights are not plain tensors, or its operators are being traced",
+    )
+    require(
+        all(tensor.dtype == torch.float32 and tensor.layout == torch.strided for tensor in tensors),
+        "its weights are not all dense float32",
+    )
+    # Upstream updates a tensor once for each name that it has.
+    require(len(set(map(Tensor.data_ptr, tensors))) == len(tensors), "some of its weights are tied")
     average.updates += 1
-    means, targets = zip(*pairs, strict=True)
-    with (
-        torch.inference_mode()
-    ):  # validation leaves inference tensors behind, which only this mode may change
-        torch._foreach_lerp_(means, targets, 1 - average.decay(average.updates))
-    return True
-
-
-def _trial(stock: Function) -> tuple[Any, ...]:
-    model: Any = nn.BatchNorm1d(3, device="cpu")
-    averages = [
-        types.SimpleNamespace(ema=copy.deepcopy(model), updates=2, decay=lambda n: 1 - 1 / n)
-        for _ in range(2)
-    ]
-    for tensor, row in zip(
-        model.state_dict().values(), sample_values(torch.device("cpu"), 5, 3), strict=True
-    ):
-        tensor.copy_(row if tensor.dim() else torch.tensor(7))
-    for update, average in zip((_update, stock), averages, strict=True):
-        update(average, model)
-    return tuple((average.updates, average.ema.state_dict()) for average in averages)
+    with torch.inference_mode():  # validation leaves inference tensors, which only this mode may change
+        foreach_lerp_(means, values, 1 - float(average.decay(average.updates)))
 
 
 def install(module: ModuleType) -> None:
-    kind = module.ModelEMA
-    stock = kind.update
-
-    @functools.cache
-    def is_upstreams() -> bool:
-        return is_swapped(
-            "EMA", is_plain(stock, _NAMES, frozenset({1}), comparisons=0), lambda: _trial(stock)
-        )
-
-    @functools.wraps(stock)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and is_upstreams() and _update(self, *args):
-            return None
-        return stock(self, *args, **kwargs)
-
-    kind.update = wrapper
+    swap(module.ModelEMA, "update", "EMA", versions.EMA, update)

@@ -1,8 +1,9 @@
-"""Runs upstream's ComputeLoss on the fused loss. Its instances stay upstream's, and keep their attributes."""
+"""Runs upstream's `ComputeLoss.__call__` on the fused loss. Its instances stay upstream's.
 
-import copy
-import functools
-import weakref
+Every setting is read on every call, since a script may change any of them at any time.
+"""
+
+import math
 from types import ModuleType
 from typing import Any
 
@@ -10,114 +11,87 @@ import torch
 from torch import Tensor, nn
 
 from .... import ops
-from ....capture.wrapping import Function
-from ....patching.recognition import is_plain
-from ....runtime.dispatch import sample_values
-from ..compute_loss import current_settings
-from .verdicts import is_swapped
+from ....ops.detection_loss import OP
+from ...fingerprints import Unpatched
+from ...swapping import is_called_plainly, method_of, require, require_kernel, require_numbers, swap
+from .. import versions
+from . import targets as target_swap
 
-_CALL_NAMES = frozenset(
-    "torch zeros device build_targets enumerate shape dtype split nc sigmoid cat bbox_iou squeeze "
-    "append mean detach clamp type sort_obj_iou argsort gr full_like cn cp range BCEcls BCEobj balance "
-    "autobalance item ssi hyp".split()
+_FOCAL_ALPHA = 0.25  # the kernel's
+_IS_TORCH_UNPATCHED = Unpatched(
+    *(f"torch.nn.BCEWithLogitsLoss.{name}" for name in ("__call__", "_call_impl", "forward")),
+    "torch.nn.functional.binary_cross_entropy_with_logits",
+    "torch.binary_cross_entropy_with_logits",
 )
-_TARGET_NAMES = frozenset(
-    "torch na shape ones device arange float view repeat cat tensor range nl anchors max hyp T stack "
-    "ones_like zeros_like chunk long append clamp_".split()
-)
-_IOU_NAMES = frozenset("torch chunk clamp clamp_ minimum maximum min max math pi atan pow no_grad".split())
-_FOCAL_NAMES = frozenset("torch loss_fcn sigmoid alpha gamma reduction mean sum".split())
-_NUMBERS = frozenset({-1, 0, 0.0001, 0.5, 0.9999, 1, 2, 3, 4, 5, 6, 7})
-_CPU = torch.device("cpu")
-
-# For each criterion: the state that was judged, and the options that it came to, if it is swapped.
-_judged: weakref.WeakKeyDictionary[Any, tuple[Any, ops.LossOptions | None]] = weakref.WeakKeyDictionary()
 
 
-def _bce_modules(criterion: Any) -> list[Any]:
-    outer: list[Any] = [getattr(criterion, name, None) for name in ("BCEcls", "BCEobj")]
-    return outer + [bce.loss_fcn for bce in outer if hasattr(bce, "loss_fcn")]
+def _bce_settings(module: Any) -> tuple[float, float]:
+    """The positive weight and the focal exponent of `BCEcls` or `BCEobj`."""
+    require(is_called_plainly(module), "a BCE module has hooks, or was replaced")
+    gamma, reduction = 0.0, "mean"
+    if type(module) is not nn.BCEWithLogitsLoss:
+        require(versions.FOCAL_LOSS.match(method_of(module, "forward")), "a BCE module is not a known one")
+        require_numbers(module.gamma, module.alpha)
+        is_standard = module.gamma > 0 and module.alpha == _FOCAL_ALPHA and module.reduction == "mean"
+        require(is_standard, "its focal loss has settings that the kernel lacks")
+        gamma, reduction, module = module.gamma, "none", module.loss_fcn
+    is_plain = type(module) is nn.BCEWithLogitsLoss and "forward" not in vars(module)
+    require(is_plain and is_called_plainly(module), "a BCE module has hooks, or was replaced")
+    weight = module.pos_weight
+    is_one_number = weight is None or (weight.shape in ((), (1,)) and not weight.requires_grad)
+    require(
+        is_one_number and module.weight is None and module.reduction == reduction,
+        "a BCE module has class weights, a learnable weight or another reduction",
+    )
+    return 1.0 if weight is None else weight.item(), gamma
 
 
-def _state(criterion: Any) -> list[Any]:
-    """What a script might change beyond the settings that every call reads. No GPU value is read."""
-    state = [
-        list(vars(criterion)),
-        *(getattr(criterion, name, None) for name in ("cp", "cn", "nc", "na", "nl")),
-    ]
-    for bce in _bce_modules(criterion):
-        weights = (getattr(bce, name, None) for name in ("weight", "pos_weight"))
-        state += [bce, *(getattr(bce, name, None) for name in ("gamma", "alpha", "reduction"))]
-        state += [
-            (id(weight), weight.is_inference() or weight._version) for weight in weights if weight is not None
-        ]
-    return state
-
-
-def _is_familiar(criterion: Any, stock: Function) -> bool:
-    bces = _bce_modules(criterion)
-    return (
-        is_plain(stock, _CALL_NAMES, _NUMBERS, comparisons=2)
-        and is_plain(
-            getattr(getattr(criterion, "build_targets", None), "__func__", None),
-            _TARGET_NAMES,
-            _NUMBERS,
-            comparisons=5,
-        )
-        and is_plain(stock.__globals__.get("bbox_iou"), _IOU_NAMES, _NUMBERS, comparisons=0)
-        and all(
-            type(bce) is nn.BCEWithLogitsLoss
-            or is_plain(getattr(type(bce), "forward", None), _FOCAL_NAMES, _NUMBERS, comparisons=2)
-            for bce in bces
-        )
+def _options(traits: versions.LossTraits, criterion: Any) -> ops.LossOptions:
+    require(_IS_TORCH_UNPATCHED(), "torch's BCE loss has been patched")
+    (cls_pw, gamma), (obj_pw, obj_gamma) = _bce_settings(criterion.BCEcls), _bce_settings(criterion.BCEobj)
+    gains = {name: criterion.hyp[name] for name in ("box", "obj", "cls", "anchor_t")}
+    require_numbers(*gains.values(), *criterion.balance, criterion.gr, criterion.cp, criterion.cn)
+    require(
+        gamma == obj_gamma and 0 <= criterion.gr <= 1 and math.isclose(criterion.cp + criterion.cn, 1),
+        "its `gr`, class targets or focal exponents are outside what the kernel computes",
+    )
+    if criterion.autobalance:
+        require(0 <= criterion.ssi < len(criterion.balance) == criterion.nl, "it autobalances unused levels")
+    return ops.LossOptions(
+        **gains,
+        obj_pw=obj_pw,
+        cls_pw=cls_pw,
+        fl_gamma=gamma,
+        label_smoothing=2 * criterion.cn,
+        gr=criterion.gr,
+        sort_obj_iou=bool(criterion.sort_obj_iou) if traits.sorts is None else traits.sorts,
+        autobalance_level=criterion.ssi if criterion.autobalance else -1,
     )
 
 
-def _built_options(criterion: Any) -> ops.LossOptions:
-    """Upstream builds these into its BCE modules once, and a later change of `hyp` does not reach them."""
-    cls_pw, obj_pw = (float(getattr(bce, "loss_fcn", bce).pos_weight) for bce in _bce_modules(criterion)[:2])
-    gamma = getattr(criterion.BCEobj, "gamma", 0.0)
-    return ops.LossOptions(cls_pw=cls_pw, obj_pw=obj_pw, fl_gamma=gamma, label_smoothing=2 * criterion.cn)
-
-
-def _fused(criterion: Any, built: ops.LossOptions, p: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return ops.detection_loss(p, targets, *current_settings(criterion, built))
-
-
-def _trial(criterion: Any, stock: Function) -> tuple[Any, Any]:
-    """On CPU copies, with every branch taken, on boxes from tiny to large."""
-    built, sides = _built_options(criterion), [4 + level for level in range(criterion.nl)]
-    targets = sample_values(_CPU, 24, 6)
-    targets[:, 0], targets[:, 1] = (2 * targets[:, 0]).floor(), (criterion.nc * targets[:, 1]).floor()
-    targets[:, 4:] = 0.002 * 400 ** targets[:, 4:5] * (0.5 + targets[:, 5:]) ** torch.tensor([0, 1])
-    results: tuple[list[Any], list[Any]] = [], []
-    for ratio, is_special in ((1.0, False), (0.6, True)):
-        for result, call in zip(
-            results, (lambda twin, *rest: _fused(twin, built, *rest), stock), strict=True
-        ):
-            twin = copy.copy(criterion)
-            twin.BCEcls, twin.BCEobj = (copy.deepcopy(bce).cpu() for bce in _bce_modules(criterion)[:2])
-            twin.anchors = 0.03 * 100 ** sample_values(_CPU, twin.nl, twin.na, 1).expand(-1, -1, 2)
-            twin.device, twin.gr, twin.balance = _CPU, ratio, [1.0 + side for side in sides]
-            twin.sort_obj_iou = twin.autobalance = is_special
-            shapes = [(2, twin.na, side, side + 2, 5 + twin.nc) for side in sides]
-            levels = [(6 * sample_values(_CPU, *shape) - 3).requires_grad_() for shape in shapes]
-            loss, parts = call(twin, levels, targets.clone())
-            result += [loss, parts, torch.autograd.grad(100 * loss, levels), torch.as_tensor(twin.balance)]
-    return results
+def loss(
+    traits: versions.LossTraits, _: Any, criterion: Any, p: Any, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    matching = versions.TARGETS.match(method_of(criterion, "build_targets"))
+    require(matching and not matching.has_masks, "its `build_targets` is not a known version")
+    require_kernel(OP, *p)
+    target_swap.check_matching(criterion, p, targets)
+    require(not criterion.anchors.requires_grad, "its anchors are learnable")
+    require(p[0].shape[-1] == 5 + criterion.nc, "the logits do not have its number of classes")
+    options, balance = _options(traits, criterion), criterion.balance
+    if criterion.autobalance:
+        balance = targets.new_tensor(balance)
+    total, parts = ops.detection_loss(p, targets, criterion.anchors, options, balance)
+    # Upstream's loss stays finite for some infinite logits, and ours for none. On a GPU this waits, as
+    # upstream's does many times.
+    is_finite = math.isfinite(total.item())
+    target_swap.raise_for_bad_rows(targets)
+    require(is_finite, "the fused loss was not finite")
+    if criterion.autobalance:
+        criterion.balance = balance.tolist()
+    return total, torch.cat([parts, parts.sum(0, keepdim=True)]) if traits.reports_total else parts
 
 
 def install(module: ModuleType) -> None:
-    kind = module.ComputeLoss
-    stock = kind.__call__
-
-    @functools.wraps(stock)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = _state(self)
-        if self not in _judged or _judged[self][0] != state:
-            swapped = is_swapped("loss", _is_familiar(self, stock), lambda: _trial(self, stock))
-            _judged[self] = state, _built_options(self) if swapped else None
-        options = _judged[self][1]
-        return stock(self, *args, **kwargs) if options is None else _fused(self, options, *args, **kwargs)
-
-    kind.__call__ = wrapper
+    swap(module.ComputeLoss, "__call__", "loss", versions.LOSS, loss)
+    target_swap.install(module)

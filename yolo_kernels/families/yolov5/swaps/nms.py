@@ -1,64 +1,64 @@
-"""Replaces upstream's non_max_suppression, wherever it has been imported to."""
+"""Runs upstream's `non_max_suppression` on the fused op, in every module that has imported it."""
 
-import functools
-import inspect
 import sys
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from ....capture.wrapping import Function
-from ....ops.nms import non_max_suppression
-from ....patching.recognition import is_plain
-from ....runtime.dispatch import sample_values
-from .verdicts import is_swapped
+from ....ops.nms import OP, non_max_suppression
+from ...swapping import require, require_kernel, swap
+from .. import versions
 
-_NAMES = frozenset(
-    "isinstance list tuple device type cpu shape time torch zeros enumerate len range long cat "
-    "xywh2xyxy nonzero T float max view tensor any argsort torchvision ops nms box_iou mm sum to LOGGER "
-    "warning".split()
-)
-_NUMBERS = frozenset({-1, 0, 0.05, 0.5, 1, 2, 4, 5, 6, 3000, 7680, 30000})
-_TRIALS: tuple[dict[str, Any], ...] = (
-    {},
-    {"conf_thres": 0.1, "iou_thres": 0.6, "multi_label": True, "max_det": 40},
-    {"agnostic": True, "classes": [0, 2], "nm": 2},
-)
+_NAME = "non_max_suppression"
+_SMALLEST_SIDE = 2  # in pixels, for the versions that filter by size
 
 
-def _with_defaults_of(stock: Function) -> Function:
-    """Our function under the user's signature, whose defaults people do edit."""
-    signature = inspect.signature(stock)
+def _rounded_down(threshold: float) -> float:
+    """torchvision's CPU kernel compares a float32 IoU with the threshold in float64, and ours in float32.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs)
-        arguments.apply_defaults()
-        return non_max_suppression(**arguments.arguments)
-
-    return call
+    So an IoU of 3 / 5, which is 0.60000002, is above 0.6 for upstream.
+    """
+    nearest = np.float32(threshold)
+    return float(np.nextafter(nearest, np.float32(0)) if float(nearest) > threshold else nearest)
 
 
-def _trial(*functions: Function) -> tuple[Any, ...]:
-    prediction = sample_values(torch.device("cpu"), 1, 120, 10)
-    prediction[..., :4] = 20 + 40 * prediction[..., :4]
-    return tuple([function(prediction.clone(), **options) for options in _TRIALS] for function in functions)
+def suppress(
+    traits: versions.NmsTraits,
+    _: Any,
+    prediction: Any,
+    conf_thres: float,
+    iou_thres: float,
+    classes: Any,
+    agnostic: bool,
+    multi_label: bool,
+    *rest: Any,
+) -> list[Tensor]:
+    if traits.takes_tuple and isinstance(prediction, list | tuple):
+        prediction = prediction[0]
+    require_kernel(OP, prediction)
+    require(not (prediction.requires_grad and torch.is_grad_enabled()), "its result needs a gradient")
+    require(multi_label in (False, True) and 0 <= iou_thres <= 1, "an argument is out of range")
+    if traits.filters_sizes:
+        sides = prediction[..., 2:4]
+        prediction[..., 4].masked_fill_(((sides < _SMALLEST_SIDE) | (sides > traits.class_offset)).any(-1), 0)
+    if prediction.is_cpu:
+        iou_thres = _rounded_down(iou_thres)
+    found = non_max_suppression(prediction, conf_thres, iou_thres, classes, agnostic, multi_label, *rest)
+    # Upstream keeps classes apart by shifting their boxes, which works only while no two of the boxes that it
+    # keeps are further apart than the shift.
+    if not agnostic and any(map(len, found)):
+        low, high = torch.cat(found)[:, :4].aminmax()
+        require(high - low < traits.class_offset, f"its boxes span over {traits.class_offset} pixels")
+    return found
 
 
 def install(module: ModuleType) -> None:
-    stock = module.non_max_suppression
-
-    @functools.cache
-    def chosen() -> Function:
-        ours, is_familiar = _with_defaults_of(stock), is_plain(stock, _NAMES, _NUMBERS, comparisons=17)
-        return ours if is_swapped("NMS", is_familiar, lambda: _trial(ours, stock)) else stock
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return chosen()(*args, **kwargs)
-
+    """Under any other name it is a reference that the program has saved, perhaps to compare with."""
+    stock = vars(module)[_NAME]
+    swap(module, _NAME, "NMS", versions.NMS, suppress)
     for importer in list(sys.modules.values()):
-        if type(importer) is ModuleType:
-            vars(importer).update(
-                {name: wrapper for name, value in list(vars(importer).items()) if value is stock}
-            )
+        if type(importer) is ModuleType and vars(importer).get(_NAME) is stock:
+            vars(importer)[_NAME] = vars(module)[_NAME]

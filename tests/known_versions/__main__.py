@@ -1,0 +1,69 @@
+"""List every distinct version of upstream's functions in a clone, check each, and add those that pass.
+
+It runs the functions that it checks, so give it only code that you trust. A check can miss an edit that its
+inputs do not reach: read what is new (`--show`) before you commit it.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from yolo_kernels.families.fingerprints import FORMAT_VERSION, read_versions
+from yolo_kernels.families.yolov5.versions import KNOWN
+from yolo_kernels.files import writing
+
+from . import catalogue, history
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.known_versions", description=__doc__)
+    parser.add_argument(
+        "source", type=Path, help="a clone of YOLOv5 or YOLOv3, or an installed `yolov5` package"
+    )
+    parser.add_argument(
+        "--since", metavar="COMMIT", help="read the history from here to HEAD, and not the files"
+    )
+    parser.add_argument("--name", help="what to call the source in known.json; by default its folder's name")
+    parser.add_argument("--show", action="store_true", help="print the code of each new version")
+    parser.add_argument("--add", action="store_true", help="add the new versions that pass to known.json")
+    arguments = parser.parse_args()
+    if not (arguments.source / "models/yolo.py").is_file():
+        parser.error(f"{arguments.source} has no models/yolo.py")
+    name = arguments.name or arguments.source.resolve().name
+    if arguments.since:
+        snapshots = (
+            (f"{name} {label}", read) for label, read in history.commits(arguments.source, arguments.since)
+        )
+    else:
+        snapshots = [(name, history.folder(arguments.source))]
+
+    roles, listed = read_versions(KNOWN), set()
+    for excerpt in sorted(catalogue.excerpts(snapshots), key=lambda excerpt: excerpt[0].role.name):
+        version = catalogue.judge(*excerpt)
+        role = version.place.role.name
+        if version.digest and (role, version.digest) in listed:
+            continue
+        listed.add((role, version.digest))
+        known = roles.setdefault(role, {})
+        status = "fails" if version.traits is None else "known" if version.digest in known else "new"
+        print(f"{role:10} {status:5} {version.seen}: {version.failure or version.traits}")
+        if status == "new":
+            known[version.digest] = {"seen": version.seen, "traits": version.traits._asdict()}
+            print(version.source if arguments.show else "", end="")
+    if arguments.add:
+        with writing(KNOWN, "w") as file:
+            file.write(_one_version_a_line(roles))
+
+
+def _one_version_a_line(roles):
+    tables = [
+        f"{json.dumps(role)}: {{\n"
+        + ",\n".join(f' "{key}": {json.dumps(entry)}' for key, entry in known.items())
+        + "\n}"
+        for role, known in sorted(roles.items())
+    ]
+    return f'{{"version": {FORMAT_VERSION}, "roles": {{\n' + ",\n".join(tables) + "\n}}\n"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Finds the functions that a module would run, and matches them with the known versions."""
+
+from typing import Any
+
+from torch import nn
+
+from ...capture.wrapping import original
+from ...models.head import Detect
+from ...models.model import DetectionModel
+from ..swapping import method_of
+from . import versions
+
+
+def running(module: nn.Module, name: str) -> Any:
+    """The function behind a method or a static method, without any wrapper of ours."""
+    if name not in vars(module) and not hasattr(type(module), name):
+        return None  # a failed lookup on a module is slow
+    function = method_of(module, name)
+    if function is None:
+        static = next((vars(kind)[name] for kind in type(module).__mro__ if name in vars(kind)), None)
+        return static.__func__ if type(static) is staticmethod and name not in vars(module) else None
+    return original(function)
+
+
+def _is_ours(function: Any, kind: type) -> bool:
+    return getattr(function, "__module__", None) == kind.__module__
+
+
+def head_traits(module: nn.Module) -> versions.HeadTraits | None:
+    forward = running(module, "forward")
+    if _is_ours(forward, Detect):
+        return versions.HEAD.match(forward)
+    traits = versions.HEAD.match(forward, running(module, "_make_grid"))
+    return traits if traits and traits.anchors != "own" else None
+
+
+def has_known_loop(model: nn.Module) -> bool:
+    """Whether `model(images)` only runs the layers in `model.model`, and returns the last one's output."""
+    forward, loop = (
+        running(model, "forward"),
+        running(model, "_forward_once") or running(model, "forward_once"),
+    )
+    is_mixed = _is_ours(forward, DetectionModel) != _is_ours(loop, DetectionModel)
+    return not is_mixed and bool(versions.MODEL_LOOP.match(forward, loop))
