@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import stub_gpu
 from tests.support import builds
 from tests.support.backends import DETECTION_BACKENDS, HAS_GPU, LAYER_BACKENDS, running_on
 from tests.support.fake_graphs import fake_graphs, graphs  # noqa: F401  (fixtures)
@@ -19,6 +20,16 @@ def pytest_sessionstart():
     if builds.SANITIZER in os.environ and (name := os.environ.get("YOLO_KERNELS_ISA")):
         sys.modules["yolo_kernels._C"] = builds.cpu_core(name)
         print(f"sanitized core: {name}")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stub_gpu: runs on the stub GPU, in one process for all such tests")
+
+
+def pytest_collection_modifyitems(items):
+    """Off the stub, tests/stub_gpu/test_marked.py stands for the tests that need it."""
+    if not stub_gpu.is_active():
+        items[:] = [item for item in items if not item.get_closest_marker("stub_gpu")]
 
 
 def pytest_runtest_setup(item):

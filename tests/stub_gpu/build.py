@@ -14,7 +14,7 @@ RUNTIME, DRIVER = "libcudart.so.13", "libcuda.so.1"
 _HARMLESS = re.compile(
     r"__cuda(Unr|R)egister\w+|cuda(FuncSet|Profiler|DeviceSet|UserObject|HostRegister|HostUnregister)\w*"
     r"|cuda(StreamDestroy|GraphDestroy|GraphUpload|GraphRetainUserObject)"
-    r"|cu(Init|CtxGetLimit|CtxSet\w+|FuncSet\w+|ModuleUnload|PointerGetAttributes)"
+    r"|cu(Init|CtxGetLimit|CtxSet\w+|FuncSet\w+|ModuleUnload|MemMap|MemSetAccess|MemAddressFree|PointerGetAttributes)"
 )
 _DRIVER_CALL = re.compile(r"\bcu[A-Z]\w+(?=\()")
 

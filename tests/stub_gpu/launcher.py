@@ -27,6 +27,7 @@ def environment(sm=90, memory=H100_MEMORY, compiles=False, base=os.environ):
         **({} if compiles else {"YOLO_KERNELS_COMPILE_PROCESSES": "0"}),
         **{name: value for name, value in base.items() if name != "TRITON_INTERPRET"},
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing them would need NVML
         "TRITON_LIBCUDA_PATH": str(folder),
         LIBRARIES: str(folder),
         "STUB_GPU_SM": str(sm),

@@ -26,7 +26,7 @@ class Turn:
         self.learnt = [index for index, x in enumerate(call.state) if x is not None and x.requires_grad]
         kind = pool.device.type
         self.autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self.backend, self.context = dispatch._override.backend, contextvars.copy_context()
+        self.backend, self.context = dispatch.override(), contextvars.copy_context()
 
     @property
     def parameters(self) -> list[Any]:

@@ -43,7 +43,7 @@ def _signature(inputs: Sequence[Tensor], key: Hashable) -> Hashable:
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cuda.matmul.fp32_precision,
         current_mode(),
-        dispatch._override.backend,
+        dispatch.override(),
     )
 
 

@@ -161,15 +161,18 @@ class Pool:
 
     def _find_blocks(self) -> None:
         """Lists requests that take exactly the stream's free blocks from a best-fit allocator."""
-        sizes: list[int] = []
+        starts, sizes = set(), []
         for segment in cuda.memory_snapshot():
-            if (segment["device"], segment["stream"]) == (self.device.index, self._stream.cuda_stream):
-                for size in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
-                    if segment["segment_type"] == "small":
-                        pieces, size = divmod(size, _LARGEST_SMALL_BLOCK)
-                        sizes += [_LARGEST_SMALL_BLOCK] * pieces
-                    sizes += [size] if size else []
+            if (segment["device"], segment["stream"]) != (self.device.index, self._stream.cuda_stream):
+                continue
+            for block in segment["blocks"]:
+                size, is_small = block["size"], segment["segment_type"] == "small"
+                # What is too small to ask for is the remainder beside a live block, which holds it already.
+                if block["state"] == "inactive" and (is_small or size > _LARGEST_SMALL_BLOCK):
+                    starts.add(block["address"])
+                    pieces, size = divmod(size, _LARGEST_SMALL_BLOCK) if is_small else (0, size)
+                    sizes += [_LARGEST_SMALL_BLOCK] * pieces + [size] * (size > 0)
         self._sizes = sorted(sizes, reverse=True)
         with self._taken() as self._addresses:
-            if len(self._addresses) < len(sizes):
+            if not starts.issubset(self._addresses):  # as when the allocator is set to round requests up
                 raise MemoryLost

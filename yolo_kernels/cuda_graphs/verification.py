@@ -54,7 +54,9 @@ def _made_up_gradient(output: Tensor) -> Tensor:
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack([torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in tensors])
+    return torch.stack(
+        [torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+    )
 
 
 def _agree(actual: dict[int, Tensor], expected: dict[int, Tensor], tolerance: float) -> bool:
@@ -116,4 +118,4 @@ def verified_graphs(pool: Pool, call: Call) -> Graphs:
         with torch.inference_mode(False), torch.no_grad(), _casts_uncached(pool.device.type):
             return _capture_and_compare(pool, call)
     except (torch.OutOfMemoryError, MemoryLost):
-        raise Postponed("memory is short") from None
+        raise Postponed("the allocator could not set memory aside for graphs") from None

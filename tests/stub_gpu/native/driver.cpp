@@ -55,6 +55,24 @@ int cuPointerGetAttribute(void** address, int, void* pointer) {
   return attributes.type == cudaMemoryTypeUnregistered ? cudaErrorInvalidValue : give(address, pointer);
 }
 
+// Virtual memory, for torch's expandable segments. A handle points to the size of its memory.
+int cuMemAddressReserve(void** start, size_t size) { return give(start, stub::reserve_addresses(size)); }
+
+int cuMemCreate(long** handle, size_t size) {
+  return stub::take_memory(size) ? give(handle, new long(size)) : cudaErrorMemoryAllocation;
+}
+
+int cuMemRelease(long* handle) {
+  stub::take_memory(-*handle);
+  delete handle;
+  return 0;
+}
+
+int cuMemUnmap(void* start, size_t size) {
+  stub::discard(start, size);
+  return 0;
+}
+
 // A function's handle is its name.
 int cuModuleLoadData(void** module, const void*) { return give(module, kContext); }
 int cuModuleGetFunction(char** function, void*, const char* name) { return give(function, strdup(name)); }

@@ -161,6 +161,28 @@ cudaError_t stub::launch(const char* name, dim3 grid, dim3 block, cudaStream_t s
   return stub_enqueue(name, stream);
 }
 
+bool stub::take_memory(long bytes) {
+  Lock lock;
+  Totals& totals = state().totals;
+  if (bytes > 0 && size_t(totals.memory + bytes) > capacity()) return false;
+  totals.peak_memory = std::max(totals.peak_memory, totals.memory += bytes);
+  return true;
+}
+
+void* stub::reserve_addresses(size_t size) {
+  Lock lock;
+  void* start =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  madvise(start, size, MADV_NOHUGEPAGE);
+  state().device_memory[(char*)start] = size;
+  return start;
+}
+
+void stub::discard(void* start, size_t size) {
+  Lock lock;
+  forget((char*)start, size);
+}
+
 // Torch's allocator reports each block that it hands out through this function of libc10's, which this one
 // shadows. Zeroing the block here keeps an earlier tensor's values from passing for a kernel's results.
 namespace c10 {
@@ -371,23 +393,18 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
   Lock lock;
-  Totals& totals = state().totals;
   if (cudaError_t error = unsafe_call("cudaMalloc")) return error;
-  if (totals.memory + size > capacity()) return fail(cudaErrorMemoryAllocation);
-  *pointer = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  madvise(*pointer, size, MADV_NOHUGEPAGE);
-  state().device_memory[(char*)*pointer] = size;
-  totals.peak_memory = std::max(totals.peak_memory, totals.memory += size);
-  return cudaSuccess;
+  if (!stub::take_memory(size)) return fail(cudaErrorMemoryAllocation);
+  return answer(pointer, stub::reserve_addresses(size));
 }
 
 cudaError_t cudaFree(void* pointer) {
   Lock lock;
   if (cudaError_t error = unsafe_call("cudaFree")) return error;
   if (auto block = state().device_memory.extract((char*)pointer)) {
-    forget(block.key(), block.mapped());
+    stub::discard(pointer, block.mapped());
     munmap(pointer, block.mapped());
-    state().totals.memory -= block.mapped();
+    stub::take_memory(-block.mapped());
   }
   return cudaSuccess;
 }
