@@ -58,10 +58,29 @@ def is_inside(row, column, height, width):
 
 
 @triton.jit
+def _locate_runs(first, height, width, RUN: tl.constexpr, BLOCK_P: tl.constexpr):
+    """`locate` of the first pixel of each pixel's run. Counting on from the tile's first saves divisions."""
+    lane = tl.arange(0, BLOCK_P)
+    image, row, column = locate(tl.cast(first, tl.int32), height, width)
+    images, rows, columns = lane * 0 + image, lane * 0 + row, lane * 0 + column
+    for run in tl.static_range(1, BLOCK_P // RUN):
+        column += RUN
+        row, column = tl.where(column == width, row + 1, row), tl.where(column == width, 0, column)
+        image, row = tl.where(row == height, image + 1, image), tl.where(row == height, 0, row)
+        is_own = lane // RUN == run
+        images, rows = tl.where(is_own, image, images), tl.where(is_own, row, rows)
+        columns = tl.where(is_own, column, columns)
+    return images, rows, columns
+
+
+@triton.jit
 def corners(first, pixels, height, out_height, out_width, WINDOW: tl.constexpr, BLOCK_P: tl.constexpr):
     """Where the window of each pixel's run starts. Past the last pixel, that is below the image."""
     leader = first + tl.arange(0, BLOCK_P) // WINDOW.run * WINDOW.run
-    image, row, column = locate(leader, out_height, out_width)
+    if WINDOW.run == 1:
+        image, row, column = locate(leader, out_height, out_width)
+    else:
+        image, row, column = _locate_runs(first, out_height, out_width, WINDOW.run, BLOCK_P)
     top = tl.where(leader < pixels, row * WINDOW.stride_down - WINDOW.padding_down, height)
     left = column * WINDOW.stride_across - WINDOW.padding_across
     return (image * height)[:, None], top[:, None], left[:, None]
