@@ -6,6 +6,7 @@ import torch
 
 import yolo_kernels as yk
 from tests.models.support import settled
+from tests.support.full_disk import files_limited_to
 from tests.support.programs import words
 
 
@@ -39,6 +40,8 @@ def test_a_fixed_size_and_an_earlier_file(weights):
     weights.with_suffix(".onnx").write_text("earlier")
     with pytest.raises(ValueError, match=r"model\.onnx exists"):
         export.main(flags)
+    with pytest.raises(OSError, match=r"too large: .*model\.onnx"), files_limited_to(1000):
+        export.main([*flags, "--exist-ok"])
     assert weights.with_suffix(".onnx").read_text() == "earlier"
     path = export.main([*flags, "--exist-ok"])
     assert_same_in_onnx_runtime(path, yk.models.load(weights), torch.rand(2, 3, 64, 96))

@@ -115,6 +115,18 @@ def test_fine_tuning_to_other_classes_with_frozen_layers(flags, config_file, tmp
         train.main(flags("--weights", tmp_path / "five.pt"))
 
 
+@pytest.mark.parametrize("nc", [2, 5])
+def test_fine_tuning_keeps_a_pruned_models_layers(nc, flags, config_file, tmp_path):
+    pruned = yk.models.build(config_file, nc=nc)
+    pruned.model[4].conv, pruned.model[4].bn = torch.nn.Conv2d(16, 5, 3, 2, 1), torch.nn.BatchNorm2d(5)
+    pruned.head.m[1] = torch.nn.Conv2d(5, 2 * (5 + nc), 1)
+    yk.models.save(pruned, tmp_path / "pruned.pt")
+    train.main(flags("--cfg", "", "--weights", tmp_path / "pruned.pt", "--epochs", 1))
+    after = yk.models.load(tmp_path / "exp/weights/last.pt")
+    assert after.head.m[1].weight.shape == (14, 5, 1, 1)
+    assert 0 < (after.model[4].conv.weight - pruned.model[4].conv.weight).abs().max() < 0.01
+
+
 def test_placeholder_anchors_are_fitted_to_the_boxes(flags, hyp_file, tmp_path):
     train.main(flags("--hyp", hyp_file(anchors=1)))
     head = yk.models.load(tmp_path / "exp/weights/last.pt").head

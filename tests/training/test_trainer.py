@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.programs import last_checkpoint
 from tests.support.twins import assert_agree
+from yolo_kernels.runtime.dispatch import TransparentMode
 from yolo_kernels.training.trainer import Trainer
 
 
@@ -28,7 +29,7 @@ def test_graphs_leave_a_run_as_it_was(graphs, precision, flags, hyp_file, tmp_pa
 def test_a_step_never_reads_a_tensor(optimizer, flags, monkeypatch):
     operators = set()
 
-    class Listing(TorchDispatchMode):
+    class Listing(TorchDispatchMode, TransparentMode):
         def __torch_dispatch__(self, function, _, args=(), kwargs=None):
             operators.add(function)
             return function(*args, **(kwargs or {}))

@@ -18,6 +18,13 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
         nn.Mish,
         nn.ELU,
         nn.GELU,
+        nn.SELU,
+        nn.CELU,
+        nn.Softplus,
+        nn.Sigmoid,
+        nn.Hardsigmoid,
+        nn.Tanh,
+        nn.Hardtanh,
         nn.Identity,
     )
 }
@@ -42,11 +49,17 @@ def parse_activation(text: str) -> nn.Module:
     return activation
 
 
+def activation_options(name: str) -> list[str]:
+    """The arguments that an activation's constructor takes, and keeps as attributes."""
+    parameters = inspect.signature(ACTIVATIONS[name]).parameters
+    return [option for option in parameters if option not in ("args", "kwargs")]
+
+
 def spell_activation(name: str, attributes: Mapping[str, Any]) -> str:
     """The text that `parse_activation` turns into an activation of this class, with these attributes."""
     options = [
         f"{option}={attributes[option]!r}"
-        for option in inspect.signature(ACTIVATIONS[name]).parameters
+        for option in activation_options(name)
         if option in attributes and option != "inplace"
     ]
     return f"nn.{name}({', '.join(options)})"

@@ -50,10 +50,10 @@ _JOINING = (blocks.Concat, Detect)
 
 MODULES: dict[str, type[nn.Module]] = {
     ("nn." if kind.__module__.startswith("torch.") else "") + kind.__name__: kind
-    for kind in (*_RESIZING, *_JOINING, nn.Upsample, nn.MaxPool2d, nn.ZeroPad2d, nn.BatchNorm2d)
+    for kind in (*_RESIZING, *_JOINING, nn.Upsample, nn.MaxPool2d, nn.ZeroPad2d, nn.BatchNorm2d, nn.Identity)
 }
 
-_PROBE_SIDE = 256
+PROBE_SIDE = 256
 
 
 @dataclass
@@ -87,15 +87,27 @@ def build_layers(config: Config) -> tuple[nn.Sequential, list[int]]:
 
     features = select(last.source, _probe(layers, body, config))
     widths = [level.shape[1] for level in features]
-    strides = [_PROBE_SIDE / level.shape[2] for level in features]
+    strides = [PROBE_SIDE / level.shape[2] for level in features]
     check_total(parameters + sum(widths) * head_width, "parameters", MAX_PARAMETERS)
     anchors = _in_order_of(strides, anchors)
     layers.append(Detect(config["nc"], anchors, widths, strides, config.get("classic", False)))
 
-    for row, layer in zip(rows, layers, strict=True):
-        vars(layer).update(i=row.index, f=row.source)
-    kept = {source % row.index for row in rows for source in _listed(row.source) if source != -1}
-    return layers, sorted(kept)
+    return layers, connect(layers, [row.source for row in rows])
+
+
+def connect(layers: nn.Sequential, sources: Sequence[Any]) -> list[int]:
+    """Give each layer its index and its sources, and return the indices of the outputs that must be kept."""
+    kept = set()
+    for index, (layer, source) in enumerate(zip(layers, sources, strict=True)):
+        source = _checked_source(source, index)
+        vars(layer).update(i=index, f=source)
+        kept |= {item % index for item in _listed(source) if item != -1}
+    return sorted(kept)
+
+
+def _checked_source(source: Any, index: int) -> int | list[int]:
+    items = [whole_number(item, "from", -max(index, 1), index - 1) for item in _listed(source)]
+    return items if isinstance(source, list) else items[0]
 
 
 @contextlib.contextmanager
@@ -141,12 +153,11 @@ def _read_row(index: int, entry: Any, depth_multiple: float) -> _Row:
 
     if not _listed(source) or isinstance(source, list) != (kind in _JOINING):
         raise ValueError(f"{name} reads from {'a list of layers' if kind in _JOINING else 'one layer'}")
-    sources = [whole_number(item, "from", -max(index, 1), index - 1) for item in _listed(source)]
 
     repeats = whole_number(number, "number", 1, MAX_BLOCKS)
     if repeats > 1:
         repeats = max(round(repeats * depth_multiple), 1)
-    return _Row(index, sources if kind in _JOINING else sources[0], repeats, kind, arguments)
+    return _Row(index, _checked_source(source, index), repeats, kind, arguments)
 
 
 def _read_anchors(row: _Row, config: Config) -> list[list[float]]:
@@ -242,7 +253,7 @@ def _probe(layers: nn.Sequential, rows: list[_Row], config: Config) -> list[Tens
     """Return each layer's output for a batch of no images, which checks every shape and computes nothing."""
     # On the meta device an image costs nothing, and upsampling rejects an empty batch.
     batch = 1 if torch.get_default_device().type == "meta" else 0
-    images = torch.empty(batch, config["ch"], _PROBE_SIDE, _PROBE_SIDE)
+    images = torch.empty(batch, config["ch"], PROBE_SIDE, PROBE_SIDE)
     outputs: list[Tensor] = []
     layers.eval()
     for row, layer in zip(rows, layers, strict=True):

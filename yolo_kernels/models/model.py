@@ -1,7 +1,7 @@
 """The detector: a list of layers that ends in a Detect."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from .architectures import ARCHITECTURES, NAMES
 from .augmentation import predict_augmented
 from .blocks import Conv
-from .config import blame, clean
-from .folding import fold
+from .config import Config, blame, clean
+from .folding import fold, is_foldable
 from .head import Detect
 from .hyperparameters import DEFAULT_HYPERPARAMETERS
-from .layers import build_layers, select
+from .layers import build_layers, connect, select
 
 
 class DetectionModel(nn.Module):
@@ -29,8 +29,19 @@ class DetectionModel(nn.Module):
         self, config: Mapping[str, Any], nc: int | None = None, in_channels: int | None = None
     ) -> None:
         super().__init__()
-        self.yaml = clean(config, nc, in_channels)
-        self.model, self.save = build_layers(self.yaml)
+        config = clean(config, nc, in_channels)
+        self._adopt(config, *build_layers(config))
+
+    @classmethod
+    def from_layers(cls, config: Config, layers: nn.Sequential, sources: Sequence[Any]) -> "DetectionModel":
+        """A model of layers that exist already, such as a checkpoint's. `sources` has each one's `from`."""
+        model = cls.__new__(cls)
+        nn.Module.__init__(model)
+        model._adopt(config, layers, connect(layers, sources))
+        return model
+
+    def _adopt(self, config: Config, layers: nn.Sequential, save: list[int]) -> None:
+        self.yaml, self.model, self.save = config, layers, save
         self.nc: int = self.yaml["nc"]
         self.names = [str(index) for index in range(self.nc)]
         self.hyp: dict[str, Any] = dict(DEFAULT_HYPERPARAMETERS)
@@ -60,9 +71,12 @@ class DetectionModel(nn.Module):
         return x
 
     def fuse(self) -> "DetectionModel":
-        """Fold each Conv's batch normalisation into its convolution, in place, for inference."""
+        """Fold each Conv's batch normalisation into its convolution, in place, for inference.
+
+        A Conv with hooks, edited code or other layers inside is left as it is.
+        """
         for block in list(self.modules()):
-            if isinstance(block, Conv) and hasattr(block, "bn"):
+            if isinstance(block, Conv) and is_foldable(block):
                 fold(block)
         return self
 

@@ -1,20 +1,27 @@
 """The model that a new run starts from."""
 
+import copy
 from argparse import Namespace
 from pathlib import Path
 
 from .. import models
 from ..data.settings import read_hyperparameters
+from ..models.hyperparameters import DEFAULT_HYPERPARAMETERS
 from ..terminal import say
 
 
 def starting_model(options: Namespace, names: list[str]) -> models.DetectionModel:
     """The architecture of `--cfg`, or else of `--weights`, with each tensor of `--weights` that fits it."""
     trained = models.load(options.weights) if options.weights else None
-    model = models.build(trained.yaml if trained and not options.cfg else options.cfg, nc=len(names))
-    changes = read_hyperparameters(Path(options.hyp), [*model.hyp, "anchors"]) if options.hyp else {}
-    if anchors_per_level := round(changes.pop("anchors", 0)):
-        model = models.build(model.yaml | {"anchors": anchors_per_level})
+    known = [*DEFAULT_HYPERPARAMETERS, "anchors"]
+    changes = read_hyperparameters(Path(options.hyp), known) if options.hyp else {}
+    anchors_per_level = round(changes.pop("anchors", 0))
+    if trained and not options.cfg:
+        model = _with_new_head(trained, len(names), anchors_per_level)
+    else:
+        model = models.build(options.cfg, nc=len(names))
+        if anchors_per_level:
+            model = models.build(model.yaml | {"anchors": anchors_per_level})
     if model.yaml["ch"] != 3:
         raise ValueError(f"pictures are read as RGB, but the model takes {model.yaml['ch']} channels")
     if options.noautoanchor and not model.head.anchors.all() and (options.cfg or anchors_per_level):
@@ -38,6 +45,17 @@ def starting_model(options: Namespace, names: list[str]) -> models.DetectionMode
         model.load_state_dict(fitting, strict=False)
         say(f"Took {len(fitting)} of {len(wanted)} tensors from {options.weights}")
     return model
+
+
+def _with_new_head(trained: models.DetectionModel, nc: int, anchors_per_level: int) -> models.DetectionModel:
+    """The checkpoint's own layers, pruned ones included, under a Detect for these classes and anchors."""
+    layers, old = copy.deepcopy(trained.model), trained.head
+    config = trained.yaml | {"nc": nc} | ({"anchors": anchors_per_level} if anchors_per_level else {})
+    placeholders = [list(range(2 * (anchors_per_level or old.na)))] * old.nl
+    widths = [next(conv.parameters()).shape[1] for conv in old.m]
+    if (nc, anchors_per_level) != (old.nc, 0):
+        layers[-1] = models.Detect(nc, placeholders, widths, old.stride.tolist(), old.classic)
+    return models.DetectionModel.from_layers(config, layers, [layer.f for layer in trained.model]).train()
 
 
 def freeze_layers(model: models.DetectionModel, layers: list[int]) -> None:

@@ -1,5 +1,6 @@
 import argparse
 import copy
+import struct
 import sys
 import zipfile
 from pathlib import Path
@@ -8,9 +9,11 @@ import numpy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.models.support import assert_same_outputs, settled, small_config
 from yolo_kernels import models
+from yolo_kernels.models.variants import GhostConv
 
 ROWS = [[-1, 1, "C3", [16]], [-1, 1, "SPPF", [16, 5]], [-1, 1, "nn.Upsample", ["None", 2, "nearest"]]]
 
@@ -102,30 +105,82 @@ def test_an_activation_changed_in_the_code_is_kept(original, reload, images):
 
 
 @pytest.mark.parametrize(
+    ("place", "name", "value"),
+    [
+        ("model.0", "act", nn.GELU("tanh")),
+        ("model.0", "bn", nn.GroupNorm(4, 16)),
+        ("model.0", "bn", nn.BatchNorm2d(16, affine=False).eval()),
+        ("model.1", "m", nn.Sequential()),
+        ("model.1", "cv1", GhostConv(16, 8).eval()),
+        ("model.1.m.0", "add", False),
+        ("model.2", "m", nn.AvgPool2d(3, 1, 1)),
+        ("model.3", "mode", "bilinear"),
+        ("model.2", "f", 0),
+        ("model.4.conv", "stride", (1, 1)),
+        ("model.4.conv", "bias", nn.Parameter(torch.ones(16))),
+        ("", "yaml", small_config()),
+    ],
+)
+def test_an_edit_of_standard_parts_is_kept(place, name, value, original, reload, images, path):
+    setattr(original.get_submodule(place), name, value)
+    original.save = range(6)
+    model = reload(original)
+    assert_same_outputs(model, original, images)
+    models.save(model.fuse(), path)
+    assert_same_outputs(models.load(path), original, images, 1e-3)
+
+
+def test_upstreams_own_activation_classes(original, upstream, reload, images):
+    activations = upstream("utils.activations")
+    original.model[0].act, original.model[4].act = activations.Mish(), activations.Hardswish()
+    assert_same_outputs(reload(original), original, images, 1e-4)
+
+
+def test_pruned_channels_and_masks(original, reload, images):
+    """As a slimming script does it: the tensors shrink, and the layers' attributes stay as they were."""
+    first, second = original.model[1].m[0].cv1, original.model[1].m[0].cv2
+    for tensor in [first.conv.weight, *first.bn.parameters(), first.bn.running_mean, first.bn.running_var]:
+        tensor.data = tensor.data[:5]
+    second.conv.weight.data = second.conv.weight.data[:, :5]
+    prune.l1_unstructured(original.model[0].conv, "weight", 0.5)
+    model = reload(nn.DataParallel(original))
+    assert_same_outputs(model, original.cpu(), images)
+    assert model.model[1].m[0].cv1.conv.out_channels == 5
+
+
+FORK = r".*`yolo-kernels run detect\.py`"
+
+
+@pytest.mark.parametrize(
     ("place", "name", "value", "message"),
     [
-        ("model.0", "act", nn.ReLU(), r"model.0.act is a torch.nn.*ReLU, where .* has a SiLU"),
-        ("model.0", "act", Attention(), r"model.0.act is a .*Attention"),
-        ("model.1", "gate", Attention(), r"model.1 has unknown modules: gate \(.*Attention\)"),
-        ("model.1", "gain", nn.Parameter(torch.ones(1)), "model.1 has unknown tensors: gain"),
-        ("model.1", "forward", torch.relu, "model.1 has a forward of its own"),
-        ("model.2", "add", True, "model.2 has unknown attributes: add"),
-        ("model.1.m.0", "add", False, "model.1.m.0.add is False, where .* gives True"),
-        ("model.2.m", "kernel_size", 3, "model.2.m.kernel_size is 3"),
-        ("model.3", "mode", "bilinear", "model.3.mode is 'bilinear'"),
-        ("model.4", "f", 0, "model.4.f is 0"),
-        ("model.4.conv", "stride", (1, 1), r"model.4.conv.stride is \[1, 1\]"),
-        ("model.4.conv", "bias", nn.Parameter(torch.ones(16)), "model.4.conv has unknown tensors: bias"),
+        ("model.0", "act", Attention(), f"model.0.act is a .*Attention, which is not a standard block{FORK}"),
+        ("model.1", "gate", nn.Sigmoid(), f"model.1 has the modules .*'gate'.*, but a standard C3 has{FORK}"),
+        ("model.1", "gain", nn.Parameter(torch.ones(1)), f"the model has tensors .*model.1.gain{FORK}"),
+        ("model.1", "forward", torch.relu, f"model.1 has a forward of its own{FORK}"),
+        ("model.2", "add", True, f"model.2 has attributes that a standard SPPF lacks: add{FORK}"),
         ("model.4.bn", "bias", nn.Parameter(torch.ones(1)), "the shape of model.4.bn.bias"),
-        ("", "yaml", small_config([-1, 1, "CBAM", [16]]), "row 1, .*unknown module 'CBAM'"),
-        ("", "yaml", small_config(*ROWS, classic=True), "model.5.classic is False"),
+        ("model.4", "bn", nn.BatchNorm2d(8), "model.4 does not fit .* of 8 channels is given 16"),
+        ("model.4", "conv", nn.Conv2d(8, 16, 1), "model.4 does not fit the layers before it"),
         ("", "hyp", 3, "the saved model is malformed"),
     ],
 )
-def test_an_edited_model_is_refused(place, name, value, message, original, reload):
+def test_an_edit_that_needs_code_or_cannot_run_is_refused(place, name, value, message, original, reload):
     setattr(original.get_submodule(place), name, value)
     with pytest.raises(ValueError, match=f"modèle.pt: {message}"):
         reload(original)
+
+
+def test_a_segmentation_model_is_named(upstream, reload):
+    with pytest.raises(ValueError, match=r"SegmentationModel, not .*`yolo-kernels run segment/predict\.py`"):
+        reload(object.__new__(upstream("models.yolo").SegmentationModel))
+
+
+def test_a_model_of_the_ultralytics_package_is_named(upstream, reload):
+    from ultralytics.nn.tasks import DetectionModel
+
+    with pytest.raises(ValueError, match=r"anchor-free YOLOv5u .*yolo_kernels\.patch"):
+        reload(object.__new__(DetectionModel))
 
 
 def test_hooks_are_refused(original, reload):
@@ -134,9 +189,12 @@ def test_hooks_are_refused(original, reload):
         reload(original)
 
 
-def test_nothing_in_the_file_runs(reload, tmp_path):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_nothing_in_the_file_runs(is_zip, path, tmp_path):
     allowed = set(torch.serialization.get_safe_globals())
-    assert reload(models.build(small_config()), extra=Touch(tmp_path / "touched")).nc == 2
+    contents = {"model": models.build(small_config()), "extra": Touch(tmp_path / "touched")}
+    torch.save(contents, path, _use_new_zipfile_serialization=is_zip)
+    assert models.load(path).nc == 2
     assert not (tmp_path / "touched").exists()
     assert set(torch.serialization.get_safe_globals()) == allowed
 
@@ -166,12 +224,15 @@ def write_zip(path, name, content):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: path.write_text("<html>Not found</html>"), "not a checkpoint .* starts with b'<htm'"),
+        (lambda path: path.write_text("<html>Not found</html>"), "a web page"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (lambda path: path.write_bytes(struct.pack("<3iq", 0, 2, 5, 64000)), "Darknet weights"),
+        (lambda path: path.write_text("other"), "not a PyTorch checkpoint: .* starts with b'other'"),
         (lambda path: write_zip(path, "images/a.jpg", ""), "a zip archive of something else"),
         (lambda path: write_zip(path, "model/constants.pkl", ""), "a TorchScript export"),
         (lambda path: write_zip(path, "model/data.pkl", "text"), "cannot be read safely"),
         (lambda path: torch.save(nn.Linear(1, 1).state_dict(), path), "for a state dict, use build"),
-        (lambda path: torch.save({"model": nn.Linear(1, 1)}, path), r"holds a torch.nn.*Linear, not a YOLO"),
+        (lambda path: torch.save({"model": nn.Linear(1, 1)}, path), r"is a torch.nn.*Linear, not a YOLO"),
     ],
 )
 def test_a_foreign_file(write, message, path):

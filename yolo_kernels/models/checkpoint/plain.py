@@ -1,18 +1,18 @@
-"""Our own checkpoint format: one dictionary of tensors and plain data, which names no class.
+"""Our own checkpoint format: one dictionary of tensors and plain data, which names no importable class.
 
-A change to the layout needs a new `VERSION`, and `unpack` must go on reading every earlier one.
+A change to the layout needs a new `VERSION`, and a migration from the one before it in `unpack`.
 """
 
+import reprlib
 from typing import Any
 
-from torch import nn
-
-from ..blocks import Conv
 from ..folding import fold
 from ..model import DetectionModel, blank
+from .assembling import assemble
+from .describing import describe
 
 FORMAT = "yolo-kernels"
-VERSION = 1
+VERSION = 2
 
 
 def is_plain(contents: Any) -> bool:
@@ -28,32 +28,39 @@ def is_plain(contents: Any) -> bool:
 
 
 def pack(model: DetectionModel, training: dict[str, Any] | None) -> dict[str, Any]:
-    modules = list(model.named_modules())
     return {
         "format": FORMAT,
         "version": VERSION,
         "config": model.yaml,
         "names": model.names,
         "hyp": model.hyp,
-        "folded": [name for name, block in modules if isinstance(block, Conv) and not hasattr(block, "bn")],
-        "batch_norms": {
-            name: {"eps": norm.eps, "momentum": norm.momentum}
-            for name, norm in modules
-            if isinstance(norm, nn.BatchNorm2d)
-        },
+        **_structure(model),
         "weights": dict(model.state_dict()),
         "training": training,
     }
 
 
 def unpack(contents: dict[str, Any]) -> DetectionModel:
+    if contents["version"] == 1:
+        contents = _from_version_1(contents)
+    model = assemble(contents["config"], contents["modules"], contents["sources"], contents["weights"])
+    model.names = list(contents["names"])
+    if [type(name) for name in model.names] != [str] * model.nc:
+        raise ValueError(f"the model needs {model.nc} class names, not {reprlib.repr(model.names)}")
+    model.hyp.update(contents["hyp"])
+    return model
+
+
+def _structure(model: DetectionModel) -> dict[str, Any]:
+    return {"modules": describe(model.model)[0], "sources": [layer.f for layer in model.model]}
+
+
+def _from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has the modules that `config` builds, except as `folded` and `batch_norms` say."""
     model = blank(contents["config"])
     modules: dict[str, Any] = dict(model.named_modules())
-    model.names = list(contents["names"])
-    model.hyp.update(contents["hyp"])
     for name in contents["folded"]:
         fold(modules[name])
     for name, settings in contents["batch_norms"].items():
         modules[name].eps, modules[name].momentum = settings["eps"], settings["momentum"]
-    model.load_state_dict(contents["weights"])
-    return model
+    return contents | _structure(model)

@@ -3,7 +3,7 @@
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -12,8 +12,11 @@ import numpy
 import torch
 
 from ..limits import MAX_EXPANSION, MAX_PICKLE_BYTES, check_total
+from . import legacy
+from .foreign import what_it_is
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
+_START_BYTES = 64
 _CHUNK_BYTES = 1 << 20
 _NUMPY_NUMBERS = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1")
 
@@ -38,15 +41,28 @@ class Inert:
 
 def read_archive(path: Path) -> Any:
     """Return the saved object, with an `Inert` of the same name for everything but tensors and plain data."""
-    _check_archive(path)
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    if not start:
+        raise ValueError("the file is empty")
+    is_legacy = start.startswith(legacy.SIGNATURE)
+    if not is_legacy:
+        _check_zip(path, start)
     try:
         with _allowed_globals_lock:
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            with torch.serialization.safe_globals([_stand_in(name) for name in names]):
-                return torch.load(path, map_location="cpu", weights_only=True)
+            source: Any
+            names: Iterable[str]
+            if is_legacy:
+                source, names = legacy.rewrite(path.read_bytes())
+            else:
+                source, names = path, torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            with torch.serialization.safe_globals([legacy.ModuleClass, *map(_stand_in, names)]):
+                return torch.load(source, map_location="cpu", weights_only=True)
     except Exception as error:  # A malformed pickle can raise nearly anything.
         # PyTorch wraps the cause in advice to load the file unsafely.
         cause = error.__context__ or error
+        if is_legacy:  # it has no checksums, so damage shows only here
+            cause = ValueError(f"it has the older format of PyTorch 1.5, and may be truncated: {cause}")
         raise ValueError(f"the file cannot be read safely as a checkpoint: {cause}") from None
 
 
@@ -55,8 +71,8 @@ def class_path(saved: object) -> str:
 
 
 def children(saved: object) -> dict[str, Any]:
-    """The submodules of a saved module, by name."""
-    return getattr(saved, "_modules", {})
+    """The submodules of a saved module, by name. Old releases set a folded Conv's `bn` to None."""
+    return {name: child for name, child in getattr(saved, "_modules", {}).items() if child is not None}
 
 
 def descendants(saved: object) -> Iterator[Any]:
@@ -93,22 +109,18 @@ def _stand_in(path: str) -> type[Inert]:
     return type(name, (Inert,), {"__module__": module})
 
 
-def _check_archive(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(len(_ZIP_SIGNATURE))
-    if not start:
-        raise ValueError("the file is empty")
-    if not _ZIP_SIGNATURE.startswith(start):
-        raise ValueError(f"not a checkpoint from PyTorch 1.6 or later: the file starts with {start!r}")
+def _check_zip(path: Path, start: bytes) -> None:
+    if not _ZIP_SIGNATURE.startswith(start[: len(_ZIP_SIGNATURE)]):
+        raise ValueError(what_it_is(path, start))
     if not zipfile.is_zipfile(path):
         raise ValueError("the file is truncated; download or copy it again")
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.partition("/")[2] for name in archive.namelist()}
             if "constants.pkl" in names:
-                raise ValueError("this is a TorchScript export, not a checkpoint")
+                raise ValueError("this is a TorchScript export, not a checkpoint; use the original .pt file")
             if "data.pkl" not in names:
-                raise ValueError("not a checkpoint: this is a zip archive of something else")
+                raise ValueError("not a checkpoint, but a zip archive of something else; unpack it first")
             sizes = {entry: entry.file_size for entry in archive.infolist()}
             check_total(sum(sizes.values()) // path.stat().st_size, "bytes packed into each", MAX_EXPANSION)
             pickled = sum(size for entry, size in sizes.items() if entry.filename.endswith("data.pkl"))
