@@ -5,7 +5,7 @@
 
 The contents go to a draft in the same folder, which takes the file's place in one rename when the block
 ends without an exception. A reader, a second writer, a kill or a full disk therefore finds either the
-earlier file or the new one.
+earlier file or the new one. Results that arrive over a long run go to a `GrowingFile`.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def writing(path: str | os.PathLike[str], mode: Literal["wb", "w"] = "wb") -> It
     is_stream = os.path.abspath(path).startswith(_OPEN_STREAMS) or (
         os.path.exists(path) and not os.path.isfile(path)
     )
-    unrelated = None
+    unrelated = None  # an error of the caller's own, which must not be given this file's name
     try:
         with _Sink(path, "a") if is_stream else _draft_of(Path(os.path.realpath(path))) as sink:
             buffer = io.BufferedWriter(sink)
@@ -60,6 +60,39 @@ def writing(path: str | os.PathLike[str], mode: Literal["wb", "w"] = "wb") -> It
         if error is unrelated:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+class GrowingFile:
+    """A file that is valid after each `append`, so that a long run's results so far survive its end.
+
+    `ending` is what closes the format, such as the `]` of a JSON list. It stays after the latest piece.
+    """
+
+    def __init__(self, path: Path, ending: bytes = b"") -> None:
+        self.path, self._ending, self._length = path, ending, 0
+
+    def append(self, piece: bytes) -> None:
+        """Adds the piece with one system call. After a full disk or an interrupt, the file is as it was."""
+        if self._length == 0:
+            with writing(self.path) as file:
+                file.write(piece + self._ending)
+        else:
+            with open(self.path, "r+b", buffering=0) as file:
+                try:
+                    self._write_at_end(file, piece)
+                except BaseException as error:
+                    file.truncate(self._length + len(self._ending))
+                    self._write_at_end(file, b"")
+                    if isinstance(error, OSError):
+                        error.filename = os.fspath(self.path)
+                    raise
+        self._length += len(piece)
+
+    def _write_at_end(self, file: IO[bytes], piece: bytes) -> None:
+        file.seek(self._length)
+        rest = memoryview(piece + self._ending)
+        while rest:  # a disk that fills up takes a part first, and refuses the next call
+            rest = rest[file.write(rest) :]
 
 
 class _Sink(io.FileIO):

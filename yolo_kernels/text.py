@@ -1,5 +1,10 @@
 """Text that came from a file, on its way to a terminal."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
+_MOST_NAMES = 10
+
 
 def printable(text: object, multiline: bool = False) -> str:
     """Spells out the control characters, which a terminal would obey."""
@@ -7,3 +12,14 @@ def printable(text: object, multiline: bool = False) -> str:
         letter if letter.isprintable() or (multiline and letter == "\n") else ascii(letter)[1:-1]
         for letter in str(text)
     )
+
+
+def by_suffix(paths: Iterable[Path]) -> list[str]:
+    """A line of names for each suffix, so that a thousand files of one kind do not hide one of another."""
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(path.suffix.lower(), []).append(str(path))
+    return [
+        ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+        for names in groups.values()
+    ]

@@ -2,7 +2,7 @@ import numpy
 import pytest
 from PIL import ExifTags, Image
 
-from tests.support.programs import BOXES, picture
+from tests.support.programs import BOXES, LINES, picture
 from yolo_kernels.data.data_file import DataFile
 from yolo_kernels.data.dataset import Split
 from yolo_kernels.data.settings import read_hyperparameters
@@ -152,3 +152,34 @@ def test_bccd(bccd, capsys):
     assert sum(map(len, splits)) == 364
     assert sum(len(labels) for split in splits for labels in split.labels) == 4888 - 2
     assert capsys.readouterr().out.count("dropped a box that has no area") == 2
+
+
+@pytest.mark.parametrize(
+    "line", ["data/images/0.png", "/content/set/images/0.png", '"C:\\set\\images\\0.png"']
+)
+def test_a_list_that_was_made_elsewhere(line, parse, data_file):
+    data_file.with_name("train.txt").write_text(line)
+    assert parse("train: train.txt\nnc: 2").pictures("train") == [data_file.parent / "images/0.png"]
+
+
+def test_a_listed_picture_is_not_taken_from_another_folder(parse, data_file):
+    (data_file.parent / "images/train.txt").write_text("data/others/0.png")
+    with pytest.raises(ValueError, match="line 1: there is no picture"):
+        parse("train: images/train.txt\nnc: 2").pictures("train")
+
+
+@pytest.mark.parametrize(("shape", "points"), [("[2, 2]", " .2 .4 .3 .6"), ("[2, 3]", " .2 .4 2 0 0 0")])
+def test_a_pose_data_set_gives_its_boxes(shape, points, parse, data_file):
+    (data_file.parent / "labels/0.txt").write_text(LINES.replace("\n", f"{points}\n"))
+    split = Split(parse(f"train: images\nnc: 2\nkpt_shape: {shape}"), "train", 64)
+    assert split.labels[0].tolist() == BOXES.tolist()
+    with pytest.raises(ValueError, match="`kpt_shape` asks for 56 values"):
+        Split(parse("train: images\nnc: 2\nkpt_shape: [17, 3]"), "train", 64)
+
+
+def test_what_a_split_leaves_out_is_named(data_file, capsys):
+    (data_file.parent / "images/8.CR2").touch()
+    picture().save(data_file.parent / "images/9.tif", save_all=True, append_images=[picture()])
+    assert len(Split(DataFile(data_file), "train", 64)) == 9
+    report = capsys.readouterr().out
+    assert "8.CR2" in report and "9.tif: has 2 pages" in report

@@ -58,6 +58,8 @@ def test_the_published_example(read):
     [
         (b"0 0.5 0.5 0.1", "found 4 values"),
         (b"0 0.5 0.5 0.1 0.1 0.9", "found 6 values"),
+        (b"0 .5 .5 .2 .2 .4 .4 2 .6 .6 2", "2 is not from 0 to 1.*`kpt_shape`"),
+        (b"0 .5 .5 .2 .2 .4 .4 1 .6 .6 1 0 0 0 .5 .4 1", "every third value is 0 or 1.*`kpt_shape`"),
         (b"2 0.5 0.5 0.1 0.1", "the class is 2, not a whole number from 0 to 1"),
         (b"-1 0.5 0.5 0.1 0.1", "the class is -1"),
         (b"0.5 0.5 0.5 0.1 0.1", "the class is 0.5"),

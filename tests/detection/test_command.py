@@ -81,7 +81,11 @@ def test_a_folder(capsys):
     expected = {"file": "in/a.jpg", "frame": None, "width": 64, "height": 48, "labels": "labels/a.txt"}
     assert entries()[0] == expected | {"detections": found.records()}
     assert Image.open(OUTPUT / "annotated/a.jpg").size == (64, 48)
-    summary = capsys.readouterr().out
+    summary, errors = capsys.readouterr()
+    assert [line.split()[-1] for line in errors.splitlines() if "skipped" in line] == [
+        "in/deeper",
+        "in/notes.txt",
+    ]
     for text in (
         "model and NMS",
         "Pictures: 2",
@@ -105,13 +109,21 @@ def test_a_glob_whose_files_share_names():
     assert set(contents(OUTPUT)) == {*labels.values(), "detections.json"}
 
 
+def test_each_page_of_a_stack():
+    page = Image.fromarray(noise())
+    page.save("stack.tif", save_all=True, append_images=[page.resize((20, 30))])
+    assert command("stack.tif") == 0
+    assert [(entry["frame"], entry["width"]) for entry in entries()] == [(0, 64), (1, 20)]
+    assert set(contents(OUTPUT / "annotated")) == {"stack.tif/000000.jpg", "stack.tif/000001.jpg"}
+
+
 def test_videos():
     video("clip é.avi", 5), video("other.avi", 2)
     assert command("*.avi") == 0
     assert [entry["frame"] for entry in entries()] == [0, 1, 2, 3, 4, 0, 1]
     assert len(contents(OUTPUT / "labels/clip é.avi")) == 5
     annotated = Video(OUTPUT / "annotated/clip é.mp4")
-    assert (annotated.frame_rate, [frame.shape for frame in annotated]) == (12, [(48, 64, 3)] * 5)
+    assert (annotated.frame_rate, [frame.pixels.shape for frame in annotated]) == (12, [(48, 64, 3)] * 5)
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -123,12 +135,12 @@ def test_a_phones_video_is_turned_as_opencv_turns_it(degrees):
         stream.set_display_rotation(degrees)
         file.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")), *stream.encode()])
     expected = cv2.VideoCapture("phone.mp4").read()[1][..., ::-1]
-    (frame,) = Video(Path("phone.mp4"))
+    (frame,) = (each.pixels for each in Video(Path("phone.mp4")))
     assert frame.shape == expected.shape == ((63, 47, 3) if degrees % 180 else (47, 63, 3))
     assert np.abs(frame.astype(int) - expected).mean() < 3
     assert command("phone.mp4") == 0
     annotated = Video(OUTPUT / "annotated/phone.mp4")
-    assert (annotated.frame_rate, [each.shape for each in annotated]) == (
+    assert (annotated.frame_rate, [each.pixels.shape for each in annotated]) == (
         Fraction(30000, 1001),
         [frame.shape],
     )
@@ -164,7 +176,7 @@ def test_unreadable_files_are_named_and_skipped(capsys):
     assert command("in") == 1
     summary, errors = capsys.readouterr()
     causes = {"cut.jpg": "truncated", "[red]empty.png": "not a picture", "text.mp4": "no frame"}
-    for name, cause in (causes | {"link.jpg": "No such file", "short.avi": "of its 20 frames"}).items():
+    for name, cause in (causes | {"link.jpg": "No such file", "short.avi": "of its 1.7 seconds"}).items():
         assert [cause in line for line in errors.splitlines() if f"in/{name}" in line] == [True]
     assert "Unreadable files: 5 of 6" in summary
     assert {entry["file"] for entry in entries()} == {"in/good.jpg", "in/short.avi"}
@@ -202,6 +214,8 @@ def test_an_interrupted_run_leaves_valid_results():
     ("arguments", "message"),
     [
         (["absent"], "'absent' is not a file, a folder or a glob"),
+        (["rtsp://camera/door"], "a URL, a stream or a camera"),
+        (["0"], "a URL, a stream or a camera"),
         (["."], "has no pictures or videos"),
         (["in", "--weights", "absent.pt"], "absent.pt"),
         (["in", "--iou-thres", "45"], "iou_thres must be from 0 to 1"),

@@ -1,10 +1,13 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
+from torch.nn.utils import prune
 
 import yolo_kernels as yk
-from yolo_kernels.detection import Detections, Detector, read_picture
+from yolo_kernels.detection import Detections, Detector
 from yolo_kernels.detection.letterbox import Letterbox
 
 
@@ -46,9 +49,22 @@ def test_photos_as_cameras_save_them(detector, photos, tmp_path, name, save):
     assert yk.ops.box_iou(found.boxes[0, :4], expected.boxes[0, :4], "iou", "xyxy") > 0.8
 
 
-def test_what_is_transparent_is_white(tmp_path):
-    Image.new("RGBA", (4, 4), (200, 0, 0, 0)).save(tmp_path / "hidden.png")
-    assert (read_picture(tmp_path / "hidden.png") == 255).all()
+def test_a_live_model_of_upstreams_in_autoshape_with_a_mask(trained, upstream, photos):
+    model = upstream("models.yolo").DetectionModel(copy.deepcopy(trained.yaml))
+    model.load_state_dict(trained.state_dict())
+    model.names = dict(enumerate(trained.names))
+    prune.identity(model.model[1].conv, "weight")
+    found = Detector(upstream("models.common").AutoShape(model), size=160, device="cpu")(photos[1])
+    torch.testing.assert_close(
+        found.boxes, Detector(trained, size=160, device="cpu")(photos[1]).boxes, rtol=1e-3, atol=0
+    )
+    assert found.records()[0]["name"] == "giraffe"
+
+
+def test_a_live_models_hooks_keep_their_effect(trained, photos):
+    model = copy.deepcopy(trained)
+    model.model[0].bn.register_forward_hook(lambda module, inputs, output: output * 0)
+    assert [len(Detector(each, size=160)(photos[1]).boxes) > 0 for each in (trained, model)] == [True, False]
 
 
 @pytest.mark.parametrize(("width", "height"), [(640, 426), (333, 500), (50, 37), (7680, 4320)])

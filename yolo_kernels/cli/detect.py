@@ -1,14 +1,18 @@
 """Find objects in a picture, a video, a folder or a glob's matches."""
 
 import argparse
+import contextlib
 import itertools
+import signal
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from ..text import printable
+from ..text import by_suffix, printable
 
 if TYPE_CHECKING:
     from ..detection import Report
@@ -50,16 +54,27 @@ def _summarise(report: "Report", console: Console) -> None:
     console.out(f"Results: {printable(report.folder)}")
 
 
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Lets a run that is told to stop write the last frames of its video."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
 def run(arguments: argparse.Namespace) -> int:
-    from ..data.pictures import allow_large_pictures  # the other commands need not load Pillow and PyAV
+    from ..data.pictures import configure_pillow  # the other commands need not load Pillow and PyAV
     from ..detection import Detector, detect
 
-    allow_large_pictures()
+    configure_pillow()
     settings = ("size", "device", "half", "conf_thres", "iou_thres", "classes", "agnostic", "max_det")
     detector = Detector(arguments.weights, **{name: getattr(arguments, name) for name in settings})
     errors, named = Console(stderr=True, highlight=False), 0
     columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
+    progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
+    with _exiting_on_sigterm(), progress:
         task = progress.add_task("", total=None)
 
         def show(report: "Report") -> None:
@@ -71,5 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         saving = {"pictures": not arguments.no_pictures, "scores": arguments.save_conf}
         report = detect(detector, arguments.source, arguments.output, **saving, on_progress=show)
+    for names in by_suffix(report.skipped):
+        errors.out(f"yolo-kernels detect: skipped, as neither a picture nor a video: {printable(names)}")
     _summarise(report, Console(highlight=False))
     return 1 if report.unreadable else 0

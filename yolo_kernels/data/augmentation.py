@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 
-import cv2
 import numpy
 from numpy.random import Generator
 
 from .dataset import GREY, Sample, Split, grey_canvas, paste, paste_centred
+from .opencv import cv2
 
 # A warped box is kept if it is this many pixels across, and this fraction of it is still in view.
 _SMALLEST_SIDE = 2

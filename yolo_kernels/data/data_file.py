@@ -1,23 +1,20 @@
 """Upstream's data YAML: the names of the classes, and where each split's pictures are."""
 
 import glob
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from ..models.config import blame, spelled_by
 from ..models.limits import MAX_CLASSES, check_total, whole_number
+from .pictures import PICTURE_SUFFIXES
 from .settings import read_settings
 
-_PICTURE_SUFFIXES = {
-    suffix
-    for suffix, kind in Image.registered_extensions().items()
-    if Image.MIME.get(kind, "").startswith("image/")
-}
+_LABEL_SUFFIXES = {".txt", ".xml"}
 _YAML_NULLS = ("", "~", "null")
+_MOST_FOLDERS = 16  # of a listed path that was made elsewhere
 _LONGEST_LINE = 2**20
 
 
@@ -30,30 +27,41 @@ class DataFile:
         self._settings = {key: value for key, value in settings.items() if value not in _YAML_NULLS}
         with blame(self.path):
             self.listed_names = self._read_names()
+            self.keypoint_values = self._read_keypoint_values()
         self.names = ["item"] if single_class else self.listed_names
 
     def pictures(self, split: str) -> list[Path]:
         """The pictures of a split, which is a folder, a text file that lists pictures, or a list of those."""
-        entries = self._settings.get(split)
-        if not entries:
-            raise ValueError(f"{self.path}: there is no `{split}:` entry to say where the pictures are")
         pictures = set()
-        for entry in entries if isinstance(entries, list) else [entries]:
-            place = self._locate(split, entry)
-            found = _in_folder(place) if place.is_dir() else _listed_in(place)
+        for place in self._places(split):
+            found = _pictures_in(place) if place.is_dir() else _listed_in(place, self._roots())
             if not found:
                 raise ValueError(f"{self.path}: `{split}` names {place}, which has no pictures")
             pictures.update(found)
         return sorted(pictures)
 
+    def other_files(self, split: str) -> list[Path]:
+        """The files in a split's folders that are neither pictures nor labels, such as raw photos."""
+        known = PICTURE_SUFFIXES | _LABEL_SUFFIXES
+        paths = (path for place in self._places(split) for path in _contents(place))
+        return sorted(path for path in paths if path.suffix.lower() not in known and not path.is_dir())
+
+    def _places(self, split: str) -> list[Path]:
+        entries = self._settings.get(split)
+        if not entries:
+            raise ValueError(f"{self.path}: there is no `{split}:` entry to say where the pictures are")
+        return [self._locate(split, entry) for entry in (entries if isinstance(entries, list) else [entries])]
+
+    def _roots(self) -> list[Path]:
+        root = _as_path(self._settings.get("path", "."))
+        return [self.path.absolute().parent / root, Path.cwd() / root]
+
     def _locate(self, split: str, entry: Any) -> Path:
-        root = self._settings.get("path", ".")
-        if not isinstance(entry, str) or not isinstance(root, str):
+        if not isinstance(entry, str) or not isinstance(self._settings.get("path", "."), str):
             raise ValueError(f"{self.path}: `path` must be a path, and `{split}` a path or a list of paths")
         # Roboflow writes ../train/images for a folder that lies beside the file.
         entries = _as_path(entry), _as_path(entry.removeprefix("../"))
-        bases = self.path.absolute().parent, Path.cwd()
-        places = dict.fromkeys(base / _as_path(root) / option for base in bases for option in entries)
+        places = dict.fromkeys(root / option for root in self._roots() for option in entries)
         for place in places:
             if os.path.exists(place):
                 return place
@@ -78,29 +86,50 @@ class DataFile:
         check_total(len(names), "classes", MAX_CLASSES)
         return [name.strip() for name in names]
 
+    def _read_keypoint_values(self) -> int:
+        """In a pose data set, a line has a box and then `kpt_shape` values: 17 points of 3, for example."""
+        shape = self._settings.get("kpt_shape", ["0", "0"])
+        if not (isinstance(shape, list) and len(shape) == 2 and all(isinstance(n, str) for n in shape)):
+            raise ValueError("`kpt_shape` must be the points and the values of each, as in `[17, 3]`")
+        return math.prod(whole_number(spelled_by(n), "`kpt_shape`", 0, _LONGEST_LINE) for n in shape)
+
 
 def _as_path(text: str) -> Path:
     return Path(os.path.expanduser(text.strip().replace("\\", "/")))
 
 
-def _in_folder(folder: Path) -> list[Path]:
+def _contents(folder: Path) -> Iterator[Path]:
     """Hidden files and folders are left out: macOS and Jupyter keep things there that look like pictures."""
-    paths = (folder / name for name in glob.iglob("**/*", root_dir=folder, recursive=True))
-    return [path for path in paths if path.suffix.lower() in _PICTURE_SUFFIXES]
+    return (folder / name for name in glob.iglob("**/*", root_dir=folder, recursive=True))
 
 
-def _listed_in(file: Path) -> list[Path]:
+def _pictures_in(folder: Path) -> list[Path]:
+    return [path for path in _contents(folder) if path.suffix.lower() in PICTURE_SUFFIXES]
+
+
+def _listed_in(file: Path, roots: list[Path]) -> list[Path]:
     """A line is a picture's path or, in VOC's ImageSets/Main, its name without the suffix."""
     voc_folder = file.absolute().parent.parent.parent / "JPEGImages"
-    by_name = {path.stem: path for path in _in_folder(voc_folder)} if "ImageSets" in file.parts else {}
+    by_name = {path.stem: path for path in _pictures_in(voc_folder)} if "ImageSets" in file.parts else {}
     pictures = []
     for number, line in numbered_lines(file):
-        places = by_name.get(line), file.parent / _as_path(line), Path.cwd() / _as_path(line)
-        picture = next((place for place in places if place and os.path.isfile(place)), None)
+        places = _places_of(_as_path(line.strip('"')), file.parent, roots)
+        picture = by_name.get(line) or next(filter(os.path.isfile, places), None)
         if picture is None:
             raise ValueError(f"{file}, line {number}: there is no picture {line[:200]!r}")
         pictures.append(picture)
     return pictures
+
+
+def _places_of(listed: Path, list_folder: Path, roots: list[Path]) -> Iterator[Path]:
+    """Where a listed picture may be, best first.
+
+    A list may have been made elsewhere: CVAT writes `data/images/a.jpg` for `images/a.jpg`, and others a path
+    of their own machine. So leading folders are dropped in turn. The picture's own folder always stays.
+    """
+    yield from (base / listed for base in (list_folder, Path.cwd(), *roots))
+    for start in range(1, len(listed.parts) - 1)[-_MOST_FOLDERS:]:
+        yield list_folder.joinpath(*listed.parts[start:])
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -5,17 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy
 
 from ..terminal import listing, say, track
+from ..text import by_suffix
 from .data_file import DataFile
 from .labels import find_labels, read_labels
-from .pictures import allow_large_pictures, read_picture
+from .opencv import cv2
+from .pictures import configure_pillow, read_pages
 
 GREY = 114
 
-allow_large_pictures()  # on import, so that the loader's processes do it too
+configure_pillow()  # on import, so that the loader's processes do it too
 
 
 class Sample(NamedTuple):
@@ -55,18 +56,22 @@ class Split:
             )
         report = listing([repair for group in repairs for repair in group])
         say(f"{name}: {len(self.paths)} pictures, {boxes} boxes{report}")
+        for names in by_suffix(data.other_files(name)):
+            say(f"  skipped, as neither a picture nor its labels: {names}")
 
     def _check(self, path: Path, data: DataFile, cache: bool) -> _Checked | str:
         """What there is to know about a picture, or else what is wrong with it."""
         labels = numpy.empty((0, 5), numpy.float32)
         repairs = [f"{path}: has no label file, so it counts as background"]
         try:
-            pixels = read_picture(path)
+            pixels, pages = next(read_pages(path))
             size = pixels.shape[1], pixels.shape[0]
             if file := find_labels(path):
-                labels, repairs = read_labels(file, data.listed_names, size)
+                labels, repairs = read_labels(file, data.listed_names, size, data.keypoint_values)
         except ValueError as error:
             return str(error)
+        if pages > 1:
+            repairs.append(f"{path}: has {pages} pages or frames, of which only the first is used")
         if len(self.names) == 1:
             labels[:, 0] = 0
         return _Checked(size, labels, repairs, self._scaled(pixels) if cache else None)
@@ -82,7 +87,7 @@ class Split:
     def __getitem__(self, index: int) -> Sample:
         """The picture, scaled so that its longer side is `image_size`."""
         if (pixels := self._cache[index]) is None:
-            pixels = self._scaled(read_picture(self.paths[index]))
+            pixels = self._scaled(next(read_pages(self.paths[index]))[0])
         height, width = pixels.shape[:2]
         return Sample(pixels, self.labels[index] * (1, width, height, width, height))
 

@@ -18,6 +18,7 @@ _VOC_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 # As fractions of the picture: what rounding explains, and what a careless drag of the mouse does.
 _ROUNDING = 1e-4
 _OVERSHOOT = 0.05
+_KEYPOINT_ADVICE = ". If these are a box and its keypoints, give the data file their `kpt_shape`"
 _MOST_BYTES = 16 * 2**20
 _MOST_BOXES = 100_000
 
@@ -32,10 +33,13 @@ def find_labels(picture: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def read_labels(path: Path, names: Sequence[str], size: tuple[int, int]) -> tuple[numpy.ndarray, list[str]]:
+def read_labels(
+    path: Path, names: Sequence[str], size: tuple[int, int], keypoint_values: int = 0
+) -> tuple[numpy.ndarray, list[str]]:
     """Rows of class, left, top, right and bottom, as fractions of the picture, and a list of the repairs.
 
-    `size` is the picture's width and height as it is viewed.
+    `size` is the picture's width and height as it is viewed. In a pose data set, `keypoint_values` numbers
+    follow each box, and are left out.
 
     Raises:
         ValueError: A label is beyond repair. The message has the file, the line and the cause.
@@ -46,7 +50,7 @@ def read_labels(path: Path, names: Sequence[str], size: tuple[int, int]) -> tupl
     if path.suffix.lower() == ".xml":
         _read_voc(boxes, names, size)
     else:
-        _read_yolo(boxes, len(names))
+        _read_yolo(boxes, len(names), keypoint_values)
     return numpy.array(list(boxes.rows), numpy.float32).reshape(-1, 5), boxes.repairs
 
 
@@ -98,23 +102,40 @@ def _is_inside(fraction: float) -> bool:
     return -_OVERSHOOT <= fraction <= 1 + _OVERSHOOT
 
 
-def _read_yolo(boxes: _Boxes, classes: int) -> None:
+def _read_yolo(boxes: _Boxes, classes: int, keypoint_values: int) -> None:
     for number, line in numbered_lines(boxes.path):
         with boxes.at(number):
             category, *values = map(_number, line.split())
+            if keypoint_values and len(values) not in (4, 4 + keypoint_values):
+                raise ValueError(f"`kpt_shape` asks for {5 + keypoint_values} values, not {1 + len(values)}")
+            values = values[:4] if keypoint_values else values
+            advice = _KEYPOINT_ADVICE if len(values) > 5 else ""
             if len(values) < 4 or len(values) % 2:
-                raise ValueError(f"expected `class x y w h` or a polygon, but found {1 + len(values)} values")
+                raise ValueError(
+                    f"expected `class x y w h` or a polygon, but found {1 + len(values)} values{advice}"
+                )
             if category != int(category) or not 0 <= category < classes:
                 raise ValueError(f"the class is {category:g}, not a whole number from 0 to {classes - 1}")
             if outside := [value for value in values if not _is_inside(value)]:
-                raise ValueError(f"{outside[0]:g} is not from 0 to 1, as a fraction of the picture must be")
+                raise ValueError(
+                    f"{outside[0]:g} is not from 0 to 1, as a fraction of the picture must be{advice}"
+                )
             if len(values) == 4:
                 x, y, width, height = values
                 corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
             else:
+                _check_polygon(values)
                 corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
                 boxes.report("replaced a polygon by the box around it")
             boxes.add(int(category), corners)
+
+
+def _check_polygon(values: list[float]) -> None:
+    """Refuses a box that is followed by three or more keypoints, each an x, a y and a flag of 0 or 1."""
+    points = values[4:]
+    xs, ys, flags = points[::3], points[1::3], points[2::3]
+    if len(points) % 3 == 0 and len(flags) >= 3 and set(flags) <= {0, 1} and not {*xs, *ys} <= {0, 1}:
+        raise ValueError(f"every third value is 0 or 1, unlike a polygon's{_KEYPOINT_ADVICE}")
 
 
 def _text(element: Any, *tags: str, default: str | None = None) -> str:

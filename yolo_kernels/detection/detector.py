@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor, nn
 
 from .. import freeze, models
-from ..data.pictures import MOST_PIXELS, as_viewed, read_picture
-from ..runtime.nms_arguments import chosen_classes, fraction, whole_number
+from ..data.pictures import MOST_PIXELS, read_picture
+from ..data.pixels import as_viewed
+from ..models.checkpoint.pickled import class_names, unwrapped
+from ..runtime.nms_arguments import box_limit, chosen_classes, fraction
 from .detections import Detections
 from .letterbox import Letterbox
 from .timing import Stopwatch
@@ -39,6 +42,14 @@ def _class_number(label: int | str, names: list[str]) -> int:
     return int(label)
 
 
+def _copy_of(model: nn.Module) -> nn.Module:
+    """A pruning mask leaves a computed `weight` on its layer, which `deepcopy` refuses unless it is told."""
+    model = unwrapped(model)
+    computed = (value for module in model.modules() for value in vars(module).values())
+    memo = {id(x): x.detach().clone() for x in computed if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(model, memo)
+
+
 def _pixels(picture: Picture) -> np.ndarray:
     if isinstance(picture, str | os.PathLike):
         return read_picture(picture)
@@ -57,7 +68,7 @@ class Detector:
     """Call it on a path, a PIL image or an RGB array, and get the `Detections` in that picture's pixels.
 
     Args:
-        weights: A checkpoint's path, or a model from `yolo_kernels.models`, which is copied.
+        weights: A checkpoint's path, or any live detector that `freeze` takes, which is copied.
         size: The longer side of the model's input, a multiple of its stride.
         device: By default, the GPU if there is one.
         half: Run the model in float16.
@@ -68,7 +79,7 @@ class Detector:
 
     def __init__(
         self,
-        weights: str | os.PathLike[str] | models.DetectionModel,
+        weights: str | os.PathLike[str] | nn.Module,
         *,
         size: int = 640,
         device: str | torch.device | None = None,
@@ -80,26 +91,29 @@ class Detector:
         max_det: int = 1000,
     ) -> None:
         self.device, self.dtype = _usable_device(device), torch.float16 if half else torch.float32
-        model = copy.deepcopy(weights) if isinstance(weights, models.DetectionModel) else models.load(weights)
-        self.size, self.stride, self.names = size, math.ceil(model.stride.max()), list(model.names)
+        model = _copy_of(weights) if isinstance(weights, nn.Module) else models.load(weights).fuse()
+        self._model = freeze(model.eval().to(self.device, self.dtype))
+        if self._model.stride is None:
+            raise ValueError(f"this {type(model).__name__} does not end in a known detection head")
+        self.size, self.stride = size, math.ceil(self._model.stride.max())
+        self.names = class_names(self._model.names, self._model.nc)
         if not isinstance(size, int) or size <= 0 or size % self.stride:
             raise ValueError(
                 f"size must be a positive multiple of the model's stride, {self.stride}, not {size}"
             )
         if size**2 > MOST_PIXELS:
             raise ValueError(f"a size of {size} makes more than the limit of {MOST_PIXELS:,} pixels")
-        if model.yaml.get("ch", 3) != 3:
-            raise ValueError(f"the model takes {model.yaml['ch']} channels, but pictures have 3")
+        if (channels := getattr(model, "yaml", {}).get("ch", 3)) != 3:
+            raise ValueError(f"the model takes {channels} channels, but pictures have 3")
         chosen = [classes] if isinstance(classes, int | str) else classes
         numbers = None if chosen is None else [_class_number(label, self.names) for label in chosen]
         self._settings: dict[str, Any] = {  # checked before any picture is read
             "conf_thres": fraction("conf_thres", conf_thres),
             "iou_thres": fraction("iou_thres", iou_thres),
-            "classes": chosen_classes(numbers, model.nc),
+            "classes": chosen_classes(numbers, len(self.names)),
             "agnostic": agnostic,
-            "max_det": whole_number("max_det", max_det),
+            "max_det": box_limit(max_det),
         }
-        self._model = freeze(model.eval().fuse().to(self.device, self.dtype))
 
     def __call__(self, picture: Picture, stopwatch: Stopwatch | None = None) -> Detections:
         pixels, stopwatch = _pixels(picture), stopwatch or Stopwatch(self.device)

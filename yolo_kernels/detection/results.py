@@ -4,13 +4,13 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 
+from ..files import GrowingFile, writing
 from .detections import Detections
-from .video import VideoWriter
+from .video import Frame, Video, VideoWriter
 
 _JPEG_QUALITY = 90
 
@@ -53,56 +53,46 @@ def _names(files: Sequence[Path]) -> dict[Path, Path]:
 
 
 class Results:
-    """A context manager. On leaving it, even by an error, what was written so far is complete and valid."""
+    """Each file is always valid, so whatever stops a run leaves its results so far."""
 
     def __init__(self, wanted: Path, files: Sequence[Path], pictures: bool, scores: bool) -> None:
         self.folder = _claim(wanted)
         self._names, self._pictures, self._scores = _names(files), pictures, scores
         self._video: VideoWriter | None = None
-        self._separator = ""
+        self._json, self._separator = GrowingFile(self.folder / "detections.json", ending=b"\n]\n"), ""
+        self._json.append(b"[")
 
-    def __enter__(self) -> "Results":
-        self._json = open(self.folder / "detections.json", "x", encoding="utf-8")
-        self._json.write("[")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._json:
-            self._json.write("\n]\n")
-        self._finish_video()
-
-    def add_picture(self, file: Path, found: Detections) -> None:
-        name = self._names[file]
-        self._describe(file, None, f"labels/{name.as_posix()}.txt", found)
+    def add_picture(self, file: Path, page: int | None, found: Detections) -> None:
+        """`page` counts from 0 in a file that has several."""
         if self._pictures:
-            with open(self._place(f"annotated/{name}.jpg"), "xb") as target:
+            with writing(self.folder / f"annotated/{self._name(file, page)}.jpg") as target:
                 found.annotated().save(target, "JPEG", quality=_JPEG_QUALITY)
+        self._record(file, page, found)
 
-    def add_frame(self, file: Path, frame: int, frame_rate: Fraction, found: Detections) -> None:
-        name = self._names[file]
-        self._describe(file, frame, f"labels/{name.as_posix()}{file.suffix}/{frame:06d}.txt", found)
-        if not self._pictures:
-            return
-        image = found.annotated()
-        if frame == 0 or self._video is None:
-            self._finish_video()
-            self._video = VideoWriter(self._place(f"annotated/{name}.mp4"), frame_rate, image.size)
-        self._video.write(np.asarray(image))
+    def add_frame(self, video: Video, index: int, frame: Frame, found: Detections) -> None:
+        if self._pictures:
+            image = found.annotated()
+            if self._video is None:
+                path = self.folder / f"annotated/{self._name(video.path, None)}.mp4"
+                self._video = VideoWriter(path, video, image.size)
+            self._video.write(frame._replace(pixels=np.asarray(image)))
+        self._record(video.path, index, found)
 
-    def _finish_video(self) -> None:
+    def finish_video(self) -> None:
         video, self._video = self._video, None
         if video is not None:
             video.close()
 
-    def _place(self, name: str) -> Path:
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+    def _name(self, file: Path, frame: int | None) -> str:
+        name = self._names[file].as_posix()
+        return name if frame is None else f"{name}{file.suffix}/{frame:06d}"
 
-    def _describe(self, file: Path, frame: int | None, labels: str, found: Detections) -> None:
-        with open(self._place(labels), "x", encoding="utf-8") as target:
+    def _record(self, file: Path, frame: int | None, found: Detections) -> None:
+        labels = f"labels/{self._name(file, frame)}.txt"
+        with writing(self.folder / labels, "w") as target:
             target.write(found.yolo_text(self._scores))
         height, width = found.picture.shape[:2]
         entry = {"file": str(file), "frame": frame, "width": width, "height": height, "labels": labels}
-        self._json.write(f"{self._separator}\n{json.dumps(entry | {'detections': found.records()})}")
+        text = json.dumps(entry | {"detections": found.records()})
+        self._json.append(f"{self._separator}\n{text}".encode())
         self._separator = ","

@@ -3,9 +3,12 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
+
+Item = TypeVar("Item")
 
 
 class Stopwatch:
@@ -22,3 +25,13 @@ class Stopwatch:
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
         self.seconds[name] += time.perf_counter() - start
+
+    def each(self, name: str, items: Iterable[Item]) -> Iterator[Item]:
+        """The same items. The time that each takes to arrive counts towards the stage."""
+        iterator = iter(items)
+        while True:
+            with self.stage(name):
+                item = next(iterator, None)
+            if item is None:
+                return
+            yield item

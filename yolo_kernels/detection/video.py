@@ -4,33 +4,44 @@ import contextlib
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
 from ..data.pictures import MOST_PIXELS, UnreadableError
+from ..files import GrowingFile, writing
 
 _DEFAULT_FRAME_RATE = Fraction(30)
-_LEAST_SHARE_OF_FRAMES = 0.9  # some containers only estimate their length
-_FINEST_TIME_BASE = 65535  # of MPEG-4
+_LONGEST_PAUSE = 3600  # seconds between two frames; more is a jump of the recorder's clock
+_FINEST_TIME_BASE = Fraction(1, 60000)  # MPEG-4 allows 1 / 65535, but this one suits the usual rates
 _NO_FRAME = "it has no frame of video that can be decoded"
 # Before release 19, a title that is not UTF-8 is an error unless PyAV is told otherwise.
 _ANY_METADATA: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+# A fragmented MP4 has an index for each group of frames, so it is playable at every stage of its growth.
+_FRAGMENTED = {"movflags": "frag_keyframe+delay_moov+default_base_moof", "flush_packets": "1"}
 
 
-def _name(path: Path) -> str:
-    """Absolute, or FFmpeg takes what precedes a colon for a protocol."""
-    return str(path.absolute())
+class Frame(NamedTuple):
+    pixels: np.ndarray
+    time: Fraction
+    """In seconds from the first frame."""
+    duration: Fraction
+
+
+def _open(path: Path) -> Any:
+    """By its absolute path, or FFmpeg takes what precedes a colon for a protocol."""
+    return av.open(str(path.absolute()), **_ANY_METADATA)
 
 
 class Video:
-    """Iterates once over a file's frames."""
+    """Iterates once over a file's frames. After the last, it raises if the file was cut short or damaged."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._file = av.open(_name(path), **_ANY_METADATA)
+            self._file = _open(path)
         except av.FFmpegError as error:
             raise UnreadableError(
                 path, error.strerror if isinstance(error, OSError) else _NO_FRAME
@@ -42,39 +53,114 @@ class Video:
         self._stream = stream
         stream.codec_context.options = {"max_pixels": str(MOST_PIXELS)}
         self.frame_rate = stream.average_rate or stream.guessed_rate or _DEFAULT_FRAME_RATE
-        seconds = Fraction(self._file.duration or 0, av.time_base)
-        self.length = max(1, stream.frames or round(seconds * self.frame_rate))
+        self.time_base = stream.time_base or _FINEST_TIME_BASE
+        self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
+        self.seconds = self._declared_seconds()
+        self._reached, self._damaged = Fraction(0), 0
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        count = 0
-        with self._file, contextlib.suppress(av.FFmpegError):  # the count tells whether the damage matters
-            for frame in self._file.decode(self._stream):
-                count += 1
-                yield np.ascontiguousarray(
-                    np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                )
+    def _declared_seconds(self) -> Fraction:
+        """The length that the header claims for the longest stream, or 0 if there is only a guess."""
+        if self._file.format.flags & av.format.Flags.no_timestamps.value:
+            return Fraction(0)
+        if self._file.format.name == "avi":  # FFmpeg shortens the duration of an AVI to suit its size
+            return self._stream.frames * self.time_base
+        return Fraction(self._file.duration or 0, av.time_base)
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        """Goes on past a damaged packet, as a player does, and notes how far the packets of any stream go."""
+        has_begun = False  # a recording may start in the middle of a group of frames
+        try:
+            for packet in self._file.demux():
+                if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                    self._reached = max(self._reached, (stamp + (packet.duration or 0)) * packet.time_base)
+                if packet.stream.index == self._stream.index:
+                    try:
+                        frames = packet.decode()
+                    except av.FFmpegError:
+                        frames, self._damaged = [], self._damaged + has_begun
+                    has_begun = has_begun or bool(frames)
+                    yield from frames
+        except av.FFmpegError:
+            self._damaged += 1
+
+    def __iter__(self) -> Iterator[Frame]:
+        count, previous = 0, None
+        time = duration = longest_step = Fraction(0)
+        with self._file:
+            for frame in self._decoded():
+                stamp = None if frame.pts is None else frame.pts * self.time_base
+                step = 0 if stamp is None or previous is None else stamp - previous
+                step = step if 0 < step < _LONGEST_PAUSE else duration
+                count, previous, time = count + 1, stamp, time + step
+                duration = max(frame.duration or 0, 0) * self.time_base or 1 / self.frame_rate
+                longest_step = max(longest_step, step, duration)
+                turns = round(frame.rotation / 90)
+                if count == 1 and turns % 2:
+                    self.pixel_aspect = 1 / self.pixel_aspect
+                pixels = np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), turns))
+                yield Frame(pixels, time, duration)
         if count == 0:
             raise UnreadableError(self.path, _NO_FRAME)
-        if count < _LEAST_SHARE_OF_FRAMES * self.length - 1:
-            raise UnreadableError(self.path, f"it ends after {count} of its {self.length} frames")
+        # Time tells whether frames are missing. Their count does not, if the rate varies or it was trimmed.
+        slack = 2 * longest_step + min(self.seconds / 10, 1)
+        if max(self._reached, time) < self.seconds - slack:
+            lengths = f"{float(time + duration):.1f} of its {float(self.seconds):.1f} seconds"
+            raise UnreadableError(self.path, f"it is cut short, and ends after {lengths}")
+        if self._damaged:
+            raise UnreadableError(
+                self.path, f"it is damaged: {self._damaged} of its packets cannot be decoded"
+            )
 
 
 class VideoWriter:
-    """An MPEG-4 file without sound. It is playable once it has been closed."""
+    """An MPEG-4 file without sound, with the timing of `source`. It is playable however the run ends."""
 
-    def __init__(self, path: Path, frame_rate: Fraction, size: tuple[int, int]) -> None:
-        self._path, self._file = path, av.open(_name(path), "w")
-        rate = 1 / (1 / min(frame_rate, Fraction(_FINEST_TIME_BASE))).limit_denominator(_FINEST_TIME_BASE)
-        self._stream = self._file.add_stream("mpeg4", rate, {"qmax": "4"})
+    def __init__(self, path: Path, source: Video, size: tuple[int, int]) -> None:
+        self._target, self._muxed = GrowingFile(path), bytearray()
+        self._file = av.open(SimpleNamespace(write=self._muxed.extend), "w", "mp4", _FRAGMENTED)
+        self._stream = self._file.add_stream("mpeg4", source.frame_rate, {"qmax": "4"})
         self._stream.width, self._stream.height = size
+        is_coarse = source.time_base.denominator <= _FINEST_TIME_BASE.denominator
+        self._tick = self._stream.codec_context.time_base = (
+            source.time_base if is_coarse else _FINEST_TIME_BASE
+        )
+        self._stream.codec_context.sample_aspect_ratio = source.pixel_aspect
+        self._stamp, self._ticks_shown = -1, 1
 
-    def write(self, pixels: np.ndarray | None) -> None:
-        frame = None if pixels is None else av.VideoFrame.from_ndarray(pixels, "rgb24")
-        try:
-            self._file.mux(self._stream.encode(frame))
-        except av.FFmpegError as error:
-            raise OSError(f"cannot write the video {str(self._path)!r}: {error.strerror}") from error
+    def write(self, frame: Frame) -> None:
+        picture = av.VideoFrame.from_ndarray(frame.pixels, "rgb24")
+        self._stamp = max(round(frame.time / self._tick), self._stamp + 1)
+        self._ticks_shown = max(round(frame.duration / self._tick), 1)
+        picture.pts, picture.time_base = self._stamp, self._tick
+        self._encode(picture)
+        self._save_fragments()
 
     def close(self) -> None:
         with self._file:
-            self.write(None)  # the frames that the encoder still holds
+            self._encode(None)  # the frames that the encoder still holds
+        self._save_fragments()
+        with contextlib.suppress(OSError):  # with no room for a copy, the fragmented file stays
+            _defragment(self._target.path)
+
+    def _encode(self, picture: av.VideoFrame | None) -> None:
+        try:
+            for packet in self._stream.encode(picture):
+                packet.duration = self._ticks_shown
+                self._file.mux(packet)
+        except av.FFmpegError as error:
+            raise OSError(f"cannot write the video {str(self._target.path)!r}: {error.strerror}") from error
+
+    def _save_fragments(self) -> None:
+        if self._muxed:
+            self._target.append(bytes(self._muxed))
+            self._muxed.clear()
+
+
+def _defragment(path: Path) -> None:
+    """Rewrites the same packets as an ordinary MP4, in which every player can seek."""
+    with writing(path) as file, _open(path) as source, av.open(file, "w", "mp4") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                target.mux(packet)
