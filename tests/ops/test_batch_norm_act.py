@@ -273,7 +273,7 @@ def test_autocast(layer_device, residual_dtype):
         ({"running_mean": None, "running_var": None, "training": False}, ValueError, "are needed"),
         ({"residual": torch.rand(2, 3, 4, 5)}, ValueError, "residual must have the shape"),
         ({"num_batches_tracked": torch.zeros(1)}, ValueError, "one int64"),
-        ({"act": "gelu"}, ValueError, "act must be one of"),
+        ({"act": "swish"}, ValueError, "act must be one of"),
         ({"eps": -1.0}, ValueError, "eps"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Memory that outlasts a call, since fresh pages cost a CPU as much as a small layer does."""
+"""CPU memory that is reused between calls, since faulting in fresh pages costs as much as a small layer."""
 
 import contextlib
 import math
@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.devices import allocate
+
+_CPU = torch.device("cpu")
 _SLAB_FLOATS = 8 << 20
 ALIGNMENT = 16  # floats: a cache line
 
@@ -25,7 +28,7 @@ def _on_huge_pages(size: int) -> Tensor:
 
 
 class WeightArena:
-    """Vectors that last, side by side: most are too small for a huge page of their own."""
+    """Packs long-lived vectors side by side on huge pages. Most are too small to fill one alone."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, device="cpu")
@@ -43,14 +46,17 @@ class Workspace:
     def __init__(self) -> None:
         self._buffers: dict[Hashable, Tensor] = {}
 
-    def take(self, name: Hashable, shape: Sequence[int]) -> Tensor:
-        """A contiguous float32 tensor, which lasts until `name` is next taken."""
+    def take(self, name: Hashable, shape: Sequence[int], channels_last: bool = False) -> Tensor:
+        """A dense float32 tensor, which lasts until `name` is next taken."""
         size = math.prod(shape)
         if name not in self._buffers or self._buffers[name].numel() < size:
             self._buffers.pop(name, None)
             with torch.inference_mode(False):
-                self._buffers[name] = torch.empty(size, dtype=torch.float32, device="cpu")
-        return self._buffers[name][:size].view(shape)
+                self._buffers[name] = allocate((size,), (1,), torch.float32, _CPU)
+        if not channels_last:
+            return self._buffers[name][:size].view(shape)
+        images, channels, height, width = shape
+        return self._buffers[name][:size].view(images, height, width, channels).permute(0, 3, 1, 2)
 
 
 class WorkspacePool:
@@ -90,7 +96,7 @@ class OutputPool:
         except IndexError:
             block = None
         if block is None or block.shape != shape:
-            block = torch.empty(shape, dtype=torch.float32, device="cpu")
+            block = allocate((math.prod(shape),), (1,), torch.float32, _CPU).view(shape)
         loan = block.numpy()  # the storage of the result holds this, and all its views hold the storage
         weakref.finalize(loan, self._spare.append, block)
         return torch.from_numpy(loan)

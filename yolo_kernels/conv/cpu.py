@@ -1,73 +1,158 @@
-"""The convolver of the CPU, on our own float32 kernels."""
+"""The back end of our own float32 CPU kernels: direct, Winograd and depthwise convolutions.
 
+In training they write out neither an activation nor the gradient at a BatchNorm's input.
+"""
+
+import itertools
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.convolver import Geometry, Operand, Result
+from ..kernels.allocation import empty, empty_like
+from ..kernels.convolver import (
+    POINTWISE,
+    ConvProblem,
+    Geometry,
+    InputGradRequest,
+    Operand,
+    OutputGrad,
+    OutputGroup,
+    Result,
+    new_map,
+)
+from ..kernels.interfaces import CpuConvKernels
 from .arenas import WeightArena
-from .aten import AtenConv
 
-DIRECT = 0  # the one algorithm that takes any kernel size and stride
+DIRECT = 0  # the algorithm that takes any kernel size and stride
+
+_WINOGRAD_BACKWARD = Geometry((3, 3), (1, 1), (1, 1)), Geometry((3, 3), (2, 2), (1, 1))
+_STEM = Geometry((6, 6), (2, 2), (2, 2))
+_MOST_STEM_INPUTS = 8
 
 
 class Packed(NamedTuple):
-    """A weight as one algorithm of one instruction set reads it."""
+    """A weight in the order that one algorithm of one instruction set reads it."""
 
     values: Tensor
     algorithm: int
 
 
-def takes(weight: Tensor, geometry: Geometry) -> bool:
-    return weight.dtype == torch.float32 and geometry.groups == 1 and geometry.dilation == (1, 1)
+class InputGrad(NamedTuple):
+    """What the backward kernel fills for an operand: an `InputGradRequest`, with the map for its gradient."""
+
+    gradient: Tensor | None = None
+    addend: Tensor | None = None
+    grad_weight: Tensor | None = None
+    grad_bias: Tensor | None = None
 
 
 def pack(
-    kernels: Any, weight: Tensor, shares: Sequence[int], algorithm: int, slabs: WeightArena | None = None
+    kernels: CpuConvKernels,
+    weight: Tensor,
+    widths: Sequence[int],
+    algorithm: int,
+    arena: WeightArena | None = None,
 ) -> Packed:
-    size = kernels.packed_weight_size(weight, shares, algorithm)
-    values = slabs.take(size) if slabs else weight.new_empty(size)
-    kernels.pack_weight(weight, shares, algorithm, values)
+    """`widths` gives the channels of each output group."""
+    size = kernels.packed_weight_size(weight, widths, algorithm)
+    values = arena.take(size) if arena else empty(weight, (size,))
+    kernels.pack_weight(weight, widths, algorithm, values)
     return Packed(values, algorithm)
 
 
-class CpuConv(AtenConv):
-    """It leaves groups, dilation and half precision to the library."""
+def _input_grad(operand: Operand, request: InputGradRequest | None) -> InputGrad:
+    if request is None:
+        return InputGrad()
+    return InputGrad(new_map(operand.x, operand.x.shape), request.addend, *(request.sums or ()))
+
+
+class CpuConv:
+    name = "C++ (float32)"
+
+    def __init__(self, kernels: CpuConvKernels) -> None:
+        self.kernels = kernels
+
+    def supports(self, problem: ConvProblem) -> bool:
+        geometry = problem.geometry
+        if problem.dtype != torch.float32 or geometry.dilation != (1, 1):
+            return False
+        if geometry.groups > 1:
+            is_depthwise = problem.inputs == geometry.groups and problem.outputs == (geometry.groups,)
+            return is_depthwise and not (problem.is_backward and problem.upsamples)
+        if not problem.is_backward or geometry == POINTWISE:
+            return True
+        is_stem = geometry == _STEM and problem.inputs <= _MOST_STEM_INPUTS and not problem.needs_dgrad
+        return (geometry in _WINOGRAD_BACKWARD or is_stem) and not problem.upsamples
 
     def packed(
-        self, weight: Tensor, geometry: Geometry, shares: Sequence[int], size: Sequence[int]
+        self, weight: Tensor, geometry: Geometry, widths: Sequence[int], size: Sequence[int]
     ) -> Packed:
-        """For an output of `size`: images, height and width."""
-        algorithm = self.kernels.choose_algorithm(weight, geometry[:3], size, False)
-        return pack(self.kernels, weight, shares, algorithm)
+        """The weight for an output of `size`: images, height and width."""
+        return pack(
+            self.kernels, weight, widths, self.kernels.choose_algorithm(weight, geometry, size, False)
+        )
 
     def convolve(
         self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, results: Sequence[Result]
     ) -> None:
-        if not takes(weight, geometry):
-            return super().convolve(operands, weight, geometry, results)
         images, _, height, width = results[0].out.shape
-        shares = [result.out.shape[1] for result in results]
-        values, algorithm = self.packed(weight, geometry, shares, (images, height, width))
-        self.kernels.convolve(operands, values, geometry[:3], algorithm, results)
+        widths = [result.out.shape[1] for result in results]
+        values, algorithm = self.packed(weight, geometry, widths, (images, height, width))
+        self.kernels.convolve(operands, values, geometry, algorithm, results)
+
+    def convolve_with_stats(
+        self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, groups: Sequence[OutputGroup]
+    ) -> tuple[Tensor, None]:
+        x, _, scale = operands[0]
+        size = geometry.output_size(scale * x.shape[2], scale * x.shape[3])
+        convolved = new_map(x, (x.shape[0], weight.shape[0], *size))
+        self.kernels.convolve_with_stats(operands, weight, geometry, convolved, groups)
+        return convolved, None
+
+    def convolve_backward(
+        self,
+        operands: Sequence[Operand],
+        joined: Tensor | None,
+        weight: Tensor,
+        geometry: Geometry,
+        groups: Sequence[OutputGrad],
+        requests: Sequence[InputGradRequest | None],
+        needs_weight: bool,
+    ) -> tuple[list[Tensor | None], Tensor | None]:
+        grad_weight = empty_like(weight) if needs_weight else None
+        input_grads = [*map(_input_grad, operands, requests)]
+        channels, start = sum(operand.x.shape[1] for operand in operands), 0
+        # An upsampled operand's products are taken at its own size, so each scale gets a call of its own.
+        pairs = zip(operands, input_grads, strict=True)
+        for _, run in itertools.groupby(pairs, lambda pair: pair[0].scale):
+            own_operands, own_grads = zip(*run, strict=True)
+            width = sum(operand.x.shape[1] for operand in own_operands)
+            part, grad_part = (
+                x if x is None or width == channels else x.narrow(1, start, width)
+                for x in (weight, grad_weight)
+            )
+            self.kernels.convolution_gradients(own_operands, part, geometry, groups, own_grads, grad_part)
+            start += width
+        return [own.gradient for own in input_grads], grad_weight
 
 
 class PrepackedCpuConv(CpuConv):
-    """For weights that outlive it unchanged. Each is packed once per algorithm that a size calls for."""
+    """For weights that outlive it and never change. Each is packed once for each algorithm that it needs."""
 
-    def __init__(self, kernels: Any) -> None:
+    def __init__(self, kernels: CpuConvKernels) -> None:
         super().__init__(kernels)
         self._packed: dict[tuple[int, int], Packed] = {}
-        self._slabs, self._lock = WeightArena(), threading.Lock()
+        self._arena, self._lock = WeightArena(), threading.Lock()
 
     def packed(
-        self, weight: Tensor, geometry: Geometry, shares: Sequence[int], size: Sequence[int]
+        self, weight: Tensor, geometry: Geometry, widths: Sequence[int], size: Sequence[int]
     ) -> Packed:
-        key = id(weight), self.kernels.choose_algorithm(weight, geometry[:3], size, True)
+        algorithm = self.kernels.choose_algorithm(weight, geometry, size, True)
+        key = weight.data_ptr(), algorithm
         with self._lock:
             if key not in self._packed:
-                self._packed[key] = pack(self.kernels, weight, shares, key[1], self._slabs)
+                self._packed[key] = pack(self.kernels, weight, widths, algorithm, self._arena)
             return self._packed[key]

@@ -1,20 +1,20 @@
-"""Writes operands out as maps, for the steps that cannot read them as they are, and takes gradients back."""
+"""Writes operands out as feature maps, for the kernels that cannot read them as they are."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.convolver import Operand, new_map
+from ..kernels.convolver import Operand, new_map, split_channels
+from ..kernels.interfaces import LayerKernels
 
 
 def dense(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+    return x if x.is_contiguous(memory_format=torch.channels_last) else copied(x)
 
 
-def split(x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-    return x.split_with_sizes(widths, 1) if len(widths) > 1 else (x,)
+def copied(x: Tensor) -> Tensor:
+    return new_map(x, x.shape).copy_(x)
 
 
 def _cells(x: Tensor, scale: int) -> Tensor:
@@ -23,14 +23,14 @@ def _cells(x: Tensor, scale: int) -> Tensor:
     return x.permute(0, 2, 3, 1).view(images, height // scale, scale, width // scale, scale, channels)
 
 
-def joined(kernels: Any, operands: Sequence[Operand]) -> Tensor:
-    """The operands side by side. Each is activated straight into its slice. A finished map is not copied."""
+def joined(kernels: LayerKernels, operands: Sequence[Operand]) -> Tensor:
+    """The operands concatenated. Each is activated straight into its slice. A finished map is not copied."""
     x, norm, scale = operands[0]
     if len(operands) == scale == 1 and norm is None:
         return x
     widths = [operand.x.shape[1] for operand in operands]
     out = new_map(x, (x.shape[0], sum(widths), scale * x.shape[2], scale * x.shape[3]))
-    for (x, norm, scale), part in zip(operands, split(out, widths), strict=True):
+    for (x, norm, scale), part in zip(operands, split_channels(out, widths), strict=True):
         if scale > 1:
             _cells(part, scale).copy_(_cells(joined(kernels, [Operand(x, norm)]), 1))
         elif norm is None:
@@ -40,7 +40,16 @@ def joined(kernels: Any, operands: Sequence[Operand]) -> Tensor:
     return out
 
 
-def summed(kernels: Any, first: Operand, second: Operand) -> Tensor:
+def concatenated(parts: Sequence[Tensor]) -> Tensor:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    channels = sum(part.shape[1] for part in parts)
+    return torch.cat(list(parts), 1, out=new_map(first, (first.shape[0], channels, *first.shape[2:])))
+
+
+def summed(kernels: LayerKernels, first: Operand, second: Operand) -> Tensor:
+    """The sum of two operands. The second is activated in the same pass."""
     residual, out = joined(kernels, [first]), new_map(second.x, second.x.shape)
     if second.norm is None:
         return torch.add(residual, second.x, out=out)
@@ -48,8 +57,8 @@ def summed(kernels: Any, first: Operand, second: Operand) -> Tensor:
     return out
 
 
-def shrunk(gradient: Tensor, scale: int) -> Tensor:
-    """The gradient of what was enlarged by `scale`."""
+def upsampling_gradient(gradient: Tensor, scale: int) -> Tensor:
+    """The gradient of a map, given that of its upsampling by `scale`."""
     if scale == 1:
         return gradient
     images, channels, height, width = gradient.shape

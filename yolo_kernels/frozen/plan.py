@@ -1,74 +1,109 @@
 """A plan whose weights never change, so that all the work on them is done once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..conv import operands as maps
 from ..conv.arenas import Workspace
-from ..conv.cpu import CpuConv, PrepackedCpuConv
-from ..kernels.convolver import ConvBackend
+from ..conv.cpu import PrepackedCpuConv
+from ..kernels.loading import Backend
 from ..ops.batch_norm_act import OP as BATCH_NORM
-from ..plan.bind import BoundPlan, convolver_for, job_for
-from ..plan.inference import Weights, infer, weights_of
-from ..plan.ir import Convolve, Plan, shapes_of
-from ..plan.params import ConvParams
+from ..plan.bind import BoundPlan, Refusal, bind
+from ..plan.ir import Plan
+from ..plan.params import ConvParams, Params
+from ..plan.reference import evaluate
+from ..plan.run import infer, run
+from ..plan.steps import Convolve, admit
 from ..runtime.dispatch import is_traced
-from .native_plan import NativePlan, can_run
+from ..runtime.normalization import NormActArgs
+from .native_plan import NativePlan
 
 _MOST_SHAPES = 64
 
 
+def _snapshot(args: NormActArgs) -> NormActArgs:
+    return NormActArgs._make(own.detach().clone() if isinstance(own, Tensor) else own for own in args)
+
+
+def _folded(entry: ConvParams) -> ConvParams:
+    """The same convolution with constant statistics multiplied into its weight, and all biases as one."""
+    weight, bias, args = entry
+    if args.training:  # batch statistics cannot be folded, and they cancel a bias
+        return ConvParams(weight, None, _snapshot(args))
+    precise, shift = torch.promote_types(weight.dtype, torch.float32), args.bias
+    scale = weight.new_ones(len(weight), dtype=precise) if args.weight is None else args.weight.to(precise)
+    if args.running_mean is not None and args.running_var is not None:
+        scale = scale / (args.running_var.to(precise) + args.eps).sqrt()
+        bias = -args.running_mean if bias is None else bias.to(precise) - args.running_mean
+    if bias is not None:
+        shift = bias * scale if shift is None else shift + bias * scale
+    shift = None if shift is None else shift.to(weight.dtype, copy=True)
+    folded = NormActArgs(bias=shift, act=args.act, negative_slope=args.negative_slope)
+    return ConvParams((weight * scale[:, None, None, None]).to(weight.dtype), None, folded)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _frozen_params(plan: Plan, params: Params) -> Params:
+    """A folded copy, in which the first entry of each step holds the step's whole weight, channels-last."""
+    frozen = [_folded(entry) if isinstance(entry, ConvParams) else _snapshot(entry) for entry in params]
+    for step in plan.steps:
+        if isinstance(step, Convolve):
+            own = {param: entry for param in step.entries if isinstance(entry := frozen[param], ConvParams)}
+            weight = torch.cat([entry.weight for entry in own.values()])
+            for param, entry in own.items():
+                frozen[param] = entry.norm_act
+            first = step.params[0]
+            frozen[first] = own[first]._replace(weight=weight.contiguous(memory_format=torch.channels_last))
+    return frozen
+
+
 class FrozenPlan:
-    """It is called without autocast, from any number of threads."""
+    """A plan with a copy of its weights. It is called without autocast, from any number of threads."""
 
-    def __init__(self, plan: Plan, units: Sequence[ConvParams]) -> None:
-        self.plan, self.units = plan, units
-        self._weights: dict[tuple[int, ...], Weights] = {}
-        self._convolvers: dict[Any, ConvBackend] = {}
-        self._runners: dict[Any, BoundPlan | NativePlan | None] = {}
+    def __init__(self, plan: Plan, params: Params) -> None:
+        self._set(plan, _frozen_params(plan, params))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenPlan, (self.plan, self.units)
+    def _set(self, plan: Plan, params: Params) -> None:
+        self.plan, self.params = plan, params
+        self._convs: dict[Backend, PrepackedCpuConv] = {}
+        self._on_cpu: dict[Any, BoundPlan | NativePlan] = {}
+
+    def __getstate__(self) -> tuple[Plan, Params]:
+        return self.plan, self.params
+
+    def __setstate__(self, state: tuple[Plan, Params]) -> None:
+        self._set(*state)
 
     def __call__(
-        self, inputs: Sequence[Any], memory: Workspace | None = None, lends: bool = False
-    ) -> list[Tensor] | None:
-        """None where the layers must run instead. With `lends`, the outputs may be part of `memory`."""
-        if not all(isinstance(x, Tensor) for x in inputs) or any(map(is_traced, inputs)):
-            return None
-        if (kernels := BATCH_NORM.kernels(inputs[0])) is None:
-            return None
-        key = kernels, *((x.shape, x.dtype, x.device) for x in inputs)
-        if (runner := self._runners.get(key)) is None:
-            if len(self._runners) >= _MOST_SHAPES:
-                self._runners.clear()
-            runner = self._runners[key] = self._runner(inputs)
+        self, inputs: Sequence[Tensor], memory: Workspace | None = None, lends: bool = False
+    ) -> list[Tensor]:
+        """The outputs, from plain PyTorch if the kernels refuse. With `lends`, they may be part of `memory`.
+
+        Raises:
+            ValueError: The inputs do not fit the plan.
+        """
+        backend = BATCH_NORM.select(inputs[0])
+        key = backend, *[None if is_traced(x) else (x.shape, x.dtype, x.device) for x in inputs]
+        if (runner := self._on_cpu.get(key)) is None:
+            bound = bind(self.plan, self.params, inputs)
+            if isinstance(bound, Refusal) and bound.is_invalid:
+                raise ValueError(bound.reason)
+            if isinstance(bound, Refusal):
+                return evaluate(self.plan, self.params, inputs)
+            if backend.cpu_conv is None or bound.schedule.takes_statistics:
+                with torch.no_grad():
+                    return run(bound, inputs)
+            if len(self._on_cpu) >= _MOST_SHAPES:
+                self._on_cpu.clear()
+            conv = self._convs.setdefault(backend, PrepackedCpuConv(backend.cpu_conv))
+            schedule = replace(bound.schedule, convs=[conv, *bound.schedule.convs])
+            runner = self._on_cpu[key] = NativePlan.build(bound, conv) or bound._replace(schedule=schedule)
         if isinstance(runner, NativePlan):
             memory = memory or Workspace()
             return runner(inputs, memory, memory if lends else Workspace())
-        if runner and not isinstance(runner.convolver, CpuConv):
-            runner = runner._replace(convolver=convolver_for(kernels))  # it takes the settings of this call
-        return runner and infer(runner, inputs, self._weights_of)
-
-    def _runner(self, inputs: Sequence[Tensor]) -> BoundPlan | NativePlan | None:
-        if any(unit.block.training for unit in self.units):  # a BatchNorm that keeps no statistics
-            return None
-        if (job := job_for(self.plan, self.units, inputs)) is None:
-            if all(x.dim() == 4 and x.numel() for x in inputs):  # says why, if the sizes do not fit
-                shapes_of(
-                    self.plan, tuple(x.shape for x in inputs), tuple(unit.weight.shape for unit in self.units)
-                )
-            return None
-        if not isinstance(job.convolver, CpuConv):
-            return job
-        job = job._replace(convolver=self._convolvers.setdefault(job.kernels, PrepackedCpuConv(job.kernels)))
-        return NativePlan(job, self._weights_of) if can_run(job) else job
-
-    def _weights_of(self, job: BoundPlan, step: Convolve) -> Weights:
-        if step.units not in self._weights:
-            weight, norms = weights_of(job, step)
-            weights = Weights(maps.dense(weight), norms)
-            self._weights.setdefault(step.units, weights)  # another thread may be using its own by now
-        return self._weights[step.units]
+        with torch.no_grad():
+            return [*infer(runner, runner.tensors | admit(runner, inputs)).values()]

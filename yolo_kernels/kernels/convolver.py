@@ -1,17 +1,21 @@
-"""What a convolution of a fused network reads and writes, and the three calls that compute one.
+"""What a convolution of a plan reads and writes, and the interface of a convolution back end.
 
-Every map is channels-last, and may be a slice of a wider map's channels (see ops/layout.py). The maps and the
-weight of a call share one dtype. A weight is (outputs, inputs / groups, height, width), in either layout.
-Its input channels run through the operands in turn, and its output channels through the *shares*: one per
-block, where several blocks that read the same input run as one convolution.
+Every feature map is channels-last, and may be a slice of a wider map's channels (see runtime/layout.py). The
+maps and the weight of a call share one dtype. A weight is (outputs, inputs / groups, height, width), in
+either layout.
+
+Take a C3 block. Its last convolution reads a concatenation, so it has two *operands*, and the weight's input
+channels run through them in turn. Its first two convolutions read the same input and run as one, which has
+two *output groups*, each with its own BatchNorm. The weight's output channels run through those.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .allocation import empty
 from .arguments import Normalization, RunningStatistics
 
 
@@ -23,9 +27,10 @@ class Geometry(NamedTuple):
     groups: int = 1
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
+        axes = zip((height, width), self.kernel, self.stride, self.padding, self.dilation, strict=True)
         rows, columns = (
             (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-            for size, kernel, stride, padding, dilation in zip((height, width), *self[:4], strict=True)
+            for size, kernel, stride, padding, dilation in axes
         )
         return rows, columns
 
@@ -34,20 +39,24 @@ POINTWISE = Geometry((1, 1), (1, 1), (0, 0))
 
 
 def new_map(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+    return empty(like, shape, channels_last=True)
+
+
+def split_channels(x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    return x.split_with_sizes(widths, 1) if len(widths) > 1 else (x,)
 
 
 class Operand(NamedTuple):
-    """Some input channels: `x` normalised, activated and rounded to its dtype, then enlarged and padded."""
+    """Some input channels: `x` normalised, activated and rounded to its dtype, then upsampled and padded."""
 
     x: Tensor
     norm: Normalization | None = None
     scale: int = 1
-    """Of nearest-neighbour upsampling."""
+    """The factor of nearest-neighbour upsampling."""
 
 
 class Result(NamedTuple):
-    """A share in inference: `out` is filled with activation(normalised convolution) + residual."""
+    """An output group with its epilogue: `out` becomes activation(normalised convolution) + residual."""
 
     out: Tensor
     norm: Normalization
@@ -55,7 +64,7 @@ class Result(NamedTuple):
 
 
 class OutputGroup(NamedTuple):
-    """A share in training. With `running`, it is measured as by `batch_norm_forward` with no `out`."""
+    """An output group in training. With `running`, its batch statistics are written to `norm` and blended."""
 
     channels: int
     norm: Normalization
@@ -63,7 +72,7 @@ class OutputGroup(NamedTuple):
 
 
 class OutputGrad(NamedTuple):
-    """A share in the backward pass. The fields are `batch_norm_backward`'s, with the sums already taken."""
+    """An output group in the backward pass. The fields are `batch_norm_backward`'s, with the sums taken."""
 
     x: Tensor
     grad_out: Tensor
@@ -82,13 +91,57 @@ class InputGradRequest(NamedTuple):
     """To fill with the float32 gradients of the weight and bias of the operand's `norm`."""
 
 
+def only_shifts(norm: Normalization) -> bool:
+    """Whether `norm` at most adds a bias, so that a gradient passes through it unchanged."""
+    return norm.weight is None and norm.variance is None and norm.activation == 0
+
+
+def convolved_gradient(batch_norm_backward: Callable[..., None], groups: Sequence[OutputGrad]) -> Tensor:
+    """The gradient at the convolution's own output, as one dense, aligned map. Callers must not change it."""
+    first, widths = groups[0].grad_out, [group.x.shape[1] for group in groups]
+    is_dense = first.is_contiguous(memory_format=torch.channels_last) and first.data_ptr() % 16 == 0
+    if len(groups) == 1 and is_dense and only_shifts(groups[0].norm):
+        return first
+    gradient = new_map(first, (first.shape[0], sum(widths), *first.shape[2:]))
+    for part, (x, grad_out, norm, *sums) in zip(split_channels(gradient, widths), groups, strict=True):
+        batch_norm_backward(x, grad_out, part, True, norm, False, *sums)
+    return gradient
+
+
+class ConvProblem(NamedTuple):
+    """What a back end needs to know in order to accept or decline a convolution."""
+
+    geometry: Geometry
+    dtype: torch.dtype
+    inputs: int
+    outputs: tuple[int, ...]
+    """The channels of each output group."""
+    upsamples: bool = False
+    """Whether any operand has a scale above 1."""
+    is_backward: bool = False
+    needs_dgrad: bool = False
+
+
 class ConvBackend(Protocol):
+    """One way to compute convolutions. conv/backends.py lists them in the order that they are tried."""
+
+    @property
+    def name(self) -> str: ...
+
+    def supports(self, problem: ConvProblem, /) -> bool: ...
+
     def convolve(
-        self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, results: Sequence[Result]
-    ) -> None: ...
+        self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, results: Sequence[Result], /
+    ) -> Tensor | None:
+        """Fills the results. Returns the whole input as one map, if that had to be written out."""
 
     def convolve_with_stats(
-        self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, shares: Sequence[OutputGroup]
+        self,
+        operands: Sequence[Operand],
+        weight: Tensor,
+        geometry: Geometry,
+        groups: Sequence[OutputGroup],
+        /,
     ) -> tuple[Tensor, Tensor | None]:
         """The bare convolution, and its whole input as one map if that had to be written out."""
 
@@ -98,11 +151,12 @@ class ConvBackend(Protocol):
         joined: Tensor | None,
         weight: Tensor,
         geometry: Geometry,
-        shares: Sequence[OutputGrad],
+        groups: Sequence[OutputGrad],
         requests: Sequence[InputGradRequest | None],
         needs_weight: bool,
+        /,
     ) -> tuple[list[Tensor | None], Tensor | None]:
-        """Each operand's gradient, and the weight's in any floating-point dtype and layout.
+        """Each operand's gradient (dgrad), and the weight's (wgrad) in any floating-point dtype and layout.
 
-        `joined` is what `convolve_with_stats` wrote out, if it was kept.
+        `joined` is the input that the forward pass wrote out, if it was kept.
         """

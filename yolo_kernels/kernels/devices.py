@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .recording import recording
+
 _allocators: Any = torch._C._dynamo.guards  # the ones that Inductor's generated code calls
 
 
@@ -24,6 +26,8 @@ def allocate(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """`torch.empty_strided` without deterministic mode's fill. Call it through allocation.py."""
+    if listener := recording.get():
+        return listener.allocate(shape, strides, dtype, device)
     kind = device.type
     if kind == "cpu":
         return _allocators._empty_strided_cpu(shape, strides, dtype)

@@ -68,7 +68,7 @@ class CpuConvKernels(LayerKernels, Protocol):
     packed_weight_size: Callable[..., int]
     pack_weight: Callable[..., None]
     convolve: Callable[..., None]
-    convolve_with_statistics: Callable[..., None]
+    convolve_with_stats: Callable[..., None]
     convolution_gradients: Callable[..., None]
     bind_network: Callable[..., Callable[[Sequence[Tensor], Tensor], None]]
     screen: Callable[..., None]

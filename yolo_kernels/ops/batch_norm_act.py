@@ -1,20 +1,24 @@
 """Batch normalisation, activation and residual in one op."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.arguments import Normalization
+from ..kernels.interfaces import LayerKernels
 from ..reference import batch_norm_act as reference
 from ..reference.synchronization import update_running
-from ..runtime.checks import check_feature_map, check_first_order
-from ..runtime.dispatch import Op, sample_values, takes_registered_op, with_gradients
-from ..runtime.layout import conform, prefers_channels_last
-from ..runtime.normalization import NormActArgs, check_block, empty_sums, for_kernels, values_per_channel
+from ..runtime.checks import ArgumentError, check_feature_map
+from ..runtime.dispatch import Op, needs_gradient, sample_values, takes_registered_op, with_gradients
+from ..runtime.higher_order import needs_reference, reference_gradients
+from ..runtime.layout import conform, empty_map, suggests_channels_last
+from ..runtime.normalization import NormActArgs, check_norm_act, empty_sums, values_per_channel
 from ..runtime.saving import save, saved
-from ..runtime.sync_batch_norm import Synchronized
+from ..runtime.sync_batch_norm import finish_statistics, finish_sums, running_for_kernels
+from ..runtime.torch_compat import foreach_zero_, increment_versions
 
 
 def batch_norm_act(
@@ -35,66 +39,154 @@ def batch_norm_act(
 ) -> Tensor:
     """`act(F.batch_norm(x, ...)) + residual`, keeping only `x` for the backward pass.
 
-    `act` is "silu", "leaky_relu", "relu", "hardswish" or "none". In training, the running statistics and
-    `num_batches_tracked` are updated in place, and with a `process_group` the batch statistics are those of
-    all its ranks, as in SyncBatchNorm.
+    `act` is "silu", "leaky_relu", "relu", "relu6", "hardswish", "mish", "gelu", "gelu_tanh" or "none". In
+    training, the running statistics and `num_batches_tracked` are updated in place, and with a
+    `process_group` the batch statistics are those of all its ranks, as in SyncBatchNorm.
     """
     if not training and running_mean is None:
-        raise ValueError("running_mean and running_var are needed when training is False")
+        raise ArgumentError("running_mean and running_var are needed when training is False")
     settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
-    return run_block(x, NormActArgs(running_mean, running_var, weight, bias, *settings), owns_x=False)
+    return run_norm_act(x, NormActArgs(running_mean, running_var, weight, bias, *settings))
 
 
-def run_block(x: Tensor, block: NormActArgs, owns_x: bool) -> Tensor:
-    """With `owns_x`, the result may overwrite `x`."""
+def run_norm_act(x: Tensor, args: NormActArgs, owns_x: bool = False) -> Tensor:
+    """The op itself. It also takes `args` with no statistics. With `owns_x`, the result may overwrite `x`."""
     check_feature_map("x", x)
-    is_synchronized = block.training and block.process_group is not None
-    has_kernel = check_block(block, x.shape, x.device) and (x.numel() > 0 or is_synchronized)
-    weight, bias, residual = block.weight, block.bias, block.residual
-    if residual is not None and residual.dtype != x.dtype:
-        return run_block(x, block._replace(residual=None), owns_x) + residual
-    if has_kernel and not is_synchronized and takes_registered_op("batch_norm_act", x):
-        return _run_registered(x, block)
+    # A rank with an empty batch must still take part in the same collectives as the others.
+    has_kernel = check_norm_act(args, x.shape, x.device) and (x.numel() > 0 or args.is_synchronized)
+    if args.residual is not None and args.residual.dtype != x.dtype:
+        return run_norm_act(x, args._replace(residual=None), owns_x) + args.residual
+    if has_kernel and not args.is_synchronized and takes_registered_op("batch_norm_act", x):
+        return _run_registered(x, args)
     kernels = OP.kernels(x) if has_kernel else None
     if kernels is None:
-        return reference.batch_norm_act(x, *block)
-    if is_synchronized:
-        kernels = Synchronized(kernels, block.process_group)
-
-    if torch.is_grad_enabled() and (
-        x.requires_grad
-        or any(tensor is not None and tensor.requires_grad for tensor in (weight, bias, residual))
-    ):
-        return BatchNormAct.apply(x, weight, bias, residual, (kernels, block))
-    channels_last = prefers_channels_last(x)
-    x = conform(x, channels_last)
-    out = x if owns_x else torch.empty_like(x)
-    _forward(x, out, channels_last, kernels, block)
-    return out
+        return reference.batch_norm_act(x, *args)
+    if args.training:  # autograd cannot see a kernel's writes
+        updated = args.running_mean, args.running_var, args.num_batches_tracked
+        increment_versions([own for own in updated if own is not None])
+    if needs_gradient(x, *(own for own in (args.weight, args.bias, args.residual) if own is not None)):
+        return BatchNormAct.apply(x, args.residual, args.weight, args.bias, (kernels, args))
+    return run_forward(kernels, x, args, owns_x).out
 
 
-def _run_registered(x: Tensor, block: NormActArgs) -> Tensor:
+def _run_registered(x: Tensor, args: NormActArgs) -> Tensor:
     """The running statistics are updated here, in operators that the compiler fuses."""
-    running_mean, running_var, weight, bias, training, momentum, eps, act, slope, residual, counter, _ = block
-    given = (None, None) if training else (running_mean, running_var)
-    out, mean, variance = torch.ops.yolo_kernels.batch_norm_act(
-        x, residual, weight, bias, *given, eps, reference.ACTIVATIONS.index(act), slope, training
-    )
-    if training:
-        count = torch.full_like(mean, x.numel() // x.shape[1])
-        update_running(running_mean, running_var, (count, mean, variance), momentum)
-        if counter is not None:
-            counter.add_(1)
+    given = (None, None) if args.training else (args.running_mean, args.running_var)
+    norm = args.for_kernels(args.weight, args.bias, *given)
+    out, mean, variance = torch.ops.yolo_kernels.batch_norm_act(x, args.residual, *norm, args.training)
+    if args.training:
+        count = torch.full_like(mean, values_per_channel(x))
+        update_running(args.running_mean, args.running_var, (count, mean, variance), args.momentum)
+        if args.num_batches_tracked is not None:
+            args.num_batches_tracked.add_(1)
     return out
 
 
-def _forward(
-    x: Tensor, out: Tensor, channels_last: bool, kernels: Any, block: NormActArgs, for_backward: bool = False
-) -> Normalization:
-    norm, running = for_kernels(block, x.shape[1], x.device, for_backward)
-    residual = None if block.residual is None else conform(block.residual, channels_last)
-    kernels.batch_norm_forward(x, residual, out, channels_last, norm, running)
-    return norm
+class Normalized(NamedTuple):
+    out: Tensor
+    mean: Tensor | None
+    variance: Tensor | None
+    """The statistics that were used: in training, the batch's."""
+    total: Tensor | None = None
+    """In SyncBatchNorm, the number of values per channel on all ranks."""
+
+
+def _runs_channels_last(x: Tensor) -> bool:
+    """A map of one pixel is in both layouts, and this one is the faster."""
+    return bool(suggests_channels_last(x) or x.shape[2] * x.shape[3] == 1)
+
+
+def run_forward(
+    kernels: LayerKernels | None, x: Tensor, args: NormActArgs, owns_x: bool = False
+) -> Normalized:
+    channels_last, count = _runs_channels_last(x), values_per_channel(x)
+    conformed = conform(x, channels_last)
+    out = conformed if owns_x else empty_map(x, x.shape[1], suggests_channels_last(x))
+    mean, variance = statistics = empty_sums(x) if args.training else (args.running_mean, args.running_var)
+    if kernels is None:
+        return Normalized(out, mean, variance)
+    norm, running, total = (
+        args.for_kernels(args.weight, args.bias, *statistics),
+        running_for_kernels(args),
+        None,
+    )
+    if args.is_synchronized and mean is not None and variance is not None:
+        if count:
+            kernels.batch_norm_forward(conformed, None, None, channels_last, norm, running)
+        else:
+            foreach_zero_([mean, variance])
+        total, running = finish_statistics(args, mean, variance, count), None
+    if count:
+        residual = None if args.residual is None else conform(args.residual, channels_last)
+        kernels.batch_norm_forward(conformed, residual, out, channels_last, norm, running)
+    return Normalized(out, mean, variance, total)
+
+
+def run_backward(
+    kernels: LayerKernels | None,
+    x: Tensor,
+    grad_out: Tensor,
+    args: NormActArgs,
+    total: Tensor | None = None,
+    needs_x: bool = True,
+    needs_sums: bool = True,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `x`, the weight and the bias. `args` holds the statistics that were used."""
+    grad_x = empty_map(x, x.shape[1], suggests_channels_last(x)) if needs_x else None
+    reduces = needs_sums or (args.training and needs_x)
+    grad_weight, grad_bias = sums = empty_sums(x) if reduces else (None, None)
+    if kernels is None or not (reduces or needs_x):
+        return grad_x, grad_weight, grad_bias
+    channels_last, count = _runs_channels_last(x), values_per_channel(x)
+    maps = conform(x, channels_last), conform(grad_out, channels_last)
+    norm = args.for_kernels(args.weight, args.bias, args.running_mean, args.running_var)
+    if total is None or grad_weight is None or grad_bias is None:
+        divisor = count if args.training else 0
+        kernels.batch_norm_backward(*maps, grad_x, channels_last, norm, reduces, *sums, divisor)
+        return grad_x, grad_weight, grad_bias
+    if count:
+        kernels.batch_norm_backward(*maps, None, channels_last, norm, True, grad_weight, grad_bias, 0)
+    else:
+        foreach_zero_([grad_weight, grad_bias])
+    if needs_x:
+        terms = finish_sums(args, grad_weight, grad_bias, count, total)
+        if count:
+            kernels.batch_norm_backward(*maps, grad_x, channels_last, norm, False, *terms)
+    return grad_x, grad_weight, grad_bias
+
+
+def keep(ctx: Any, x: Tensor, args: NormActArgs, mean: Tensor | None, variance: Tensor | None) -> None:
+    save(ctx, x, args.weight, args.bias, mean, variance)
+    ctx.settings = NormActArgs(
+        training=args.training,
+        eps=args.eps,
+        act=args.act,
+        negative_slope=args.negative_slope,
+        process_group=args.process_group,
+    )
+
+
+def gradients(ctx: Any, backward: Callable[..., Any] | None, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    """Those of `x`, the residual, the weight and the bias: from `backward` or, without it, the reference."""
+    x, weight, bias, mean, variance = saved(ctx)
+    args = ctx.settings._replace(weight=weight, bias=bias, running_mean=mean, running_var=variance)
+    needs_x, needs_residual, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+    if backward is None:
+        statistics = {"running_mean": None, "running_var": None} if args.training else {}
+
+        def function(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            return reference.batch_norm_act(x, *args._replace(weight=weight, bias=bias, **statistics))
+
+        needs = needs_x, needs_weight, needs_bias
+        grad_x, grad_weight, grad_bias = reference_gradients(function, (x, weight, bias), [grad_out], needs)
+    else:
+        grad_x, grad_weight, grad_bias = backward(x, grad_out, args)
+    return (
+        grad_x if needs_x else None,
+        grad_out if needs_residual else None,
+        grad_weight if needs_weight else None,
+        grad_bias if needs_bias else None,
+    )
 
 
 class BatchNormAct(torch.autograd.Function):
@@ -104,50 +196,25 @@ class BatchNormAct(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
+        residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        residual: Tensor | None,
-        call: tuple[Any, NormActArgs],
+        call: tuple[LayerKernels, NormActArgs],
     ) -> Tensor:
-        kernels, block = call
-        channels_last = prefers_channels_last(x)
-        x = conform(x, channels_last)
-        out = torch.empty_like(x)
-        norm = _forward(x, out, channels_last, kernels, block, for_backward=True)
-        save(ctx, x, *norm[:4])
-        ctx.settings = kernels, channels_last, block.training, norm[4:]
+        kernels, args = call
+        out, mean, variance, total = run_forward(kernels, x, args)
+        if not args.training and mean is not None and variance is not None:
+            mean, variance = mean.clone(), variance.clone()  # a training call may move them before backward
+        keep(ctx, x, args, mean, variance)
+        needs_x, _, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        ctx.run_backward = functools.partial(
+            run_backward, kernels, total=total, needs_x=needs_x, needs_sums=needs_weight or needs_bias
+        )
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        check_first_order("batch_norm_act")
-        x, *per_channel = saved(ctx)
-        kernels, channels_last, training, scalars = ctx.settings
-        needs_x, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
-        x = conform(x, channels_last)  # a saved-tensor hook may hand it back in another layout
-        grad_x = torch.empty_like(x) if needs_x else None
-        reduce = needs_weight or needs_bias or (training and needs_x)
-        grad_weight, grad_bias = empty_sums(x) if reduce else (None, None)
-        if reduce or needs_x:
-            norm, count = Normalization(*per_channel, *scalars), values_per_channel(x) if training else 0
-            kernels.batch_norm_backward(
-                x,
-                conform(grad_out, channels_last),
-                grad_x,
-                channels_last,
-                norm,
-                reduce,
-                grad_weight,
-                grad_bias,
-                count,
-            )
-        return (
-            grad_x,
-            grad_weight if needs_weight else None,
-            grad_bias if needs_bias else None,
-            grad_out if needs_residual else None,
-            None,
-        )
+        return *gradients(ctx, None if needs_reference(grad_out) else ctx.run_backward, grad_out), None
 
 
 def _sample(device: torch.device) -> list[Tensor]:
@@ -157,4 +224,4 @@ def _sample(device: torch.device) -> list[Tensor]:
     return [*with_gradients(out, x, weight, bias), mean, variance]
 
 
-OP = Op("batch_norm_act", loading.triton, _sample)
+OP: Op[LayerKernels] = Op("batch_norm_act", loading.triton, _sample)

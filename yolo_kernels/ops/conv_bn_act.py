@@ -8,18 +8,19 @@ from torch import Tensor
 
 from ..conv.autotune.backend import forced_choice
 from ..kernels.convolver import Geometry
-from ..plan.bind import job_for, runs_in_float32
-from ..plan.ir import Builder, Plan
+from ..plan.bind import Refusal, bind, runs_in_float32
+from ..plan.builder import Builder
+from ..plan.ir import Plan
 from ..plan.params import ConvParams
 from ..plan.run import run
 from ..runtime.checks import check_feature_map
 from ..runtime.dispatch import is_traced
-from ..runtime.layout import prefers_channels_last
+from ..runtime.layout import prefers_channels_last, suggests_channels_last
 from ..runtime.normalization import NormActArgs
-from .batch_norm_act import OP, run_block
+from .batch_norm_act import OP, run_norm_act
 
 _LEAST_PRODUCTS = 2**21
-_LEAST_GPU_ELEMENTS = 2**23  # with fewer, the host and not the memory should bound a block
+_LEAST_GPU_ELEMENTS = 2**23  # with fewer, host time and not memory traffic probably bounds a block
 
 Size = int | tuple[int, ...]
 Settings = tuple[Size, Any, Size, int]
@@ -57,8 +58,13 @@ def conv_bn_act(
         steps = (dilation, dilation) if isinstance(dilation, int) else dilation
         padding = tuple((d * (k - 1) + 1) // 2 for k, d in zip(conv_weight.shape[2:], steps, strict=True))
     settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
-    unit = ConvParams(conv_weight, NormActArgs(running_mean, running_var, weight, bias, *settings))
-    return run_unit(x, unit, (stride, padding, dilation, groups))
+    args = NormActArgs(running_mean, running_var, weight, bias, *settings)
+    convolution = stride, padding, dilation, groups
+    if _gains_by_plan(x, conv_weight, groups) and (geometry := geometry_of(conv_weight, convolution)):
+        out = _run_as_plan(x, conv_weight, geometry, args)
+        if out is not None:
+            return out
+    return run_norm_act(F.conv2d(x, conv_weight, None, *convolution), args, owns_x=True)
 
 
 def geometry_of(weight: Tensor, settings: Settings) -> Geometry | None:
@@ -71,11 +77,11 @@ def geometry_of(weight: Tensor, settings: Settings) -> Geometry | None:
     return Geometry._make((tuple(weight.shape[2:]), *pairs, groups)) if weight.dim() == 4 else None
 
 
-@functools.cache
-def _plan(geometry: Geometry, has_residual: bool) -> Plan:
+@functools.lru_cache(256)
+def _plan(geometry: Geometry, inputs: int, outputs: int, has_residual: bool) -> Plan:
     builder = Builder()
-    x, residual = builder.input(), builder.input() if has_residual else None
-    out = builder.convolve(x, geometry)
+    x, residual = builder.input(inputs), builder.input(outputs) if has_residual else None
+    out = builder.convolve(x, geometry, outputs)
     return builder.finish([builder.add(residual, out) if residual else out])
 
 
@@ -83,21 +89,32 @@ def _gains_by_plan(x: Tensor, weight: Tensor, groups: int) -> bool:
     """Whether a convolution of our own could repay a plan's host time. A GPU's needs channels-last too."""
     if groups != 1 or is_traced(x) or x.dim() != 4:
         return False
-    kernels = OP.kernels(x)
-    if hasattr(kernels, "pack_weight"):
+    backend = OP.select(x)
+    if backend.cpu_conv:
         if weight.shape[2:] == (1, 1) and not prefers_channels_last(x):
             return False  # it would gain no more than the transpositions cost
         return runs_in_float32(x) and x.numel() * weight.numel() >= _LEAST_PRODUCTS * x.shape[1]
-    if not (hasattr(kernels, "convolve_with_stats") and prefers_channels_last(x)):
+    if not (backend.triton_conv and prefers_channels_last(x)):
         return False
     return not x.is_cuda or x.numel() >= _LEAST_GPU_ELEMENTS or forced_choice() == "triton"
 
 
-def run_unit(x: Tensor, unit: ConvParams, settings: Settings) -> Tensor:
-    if _gains_by_plan(x, unit.weight, settings[3]) and (geometry := geometry_of(unit.weight, settings)):
-        inputs = [x] if unit.block.residual is None else [x, unit.block.residual]
-        job = job_for(_plan(geometry, len(inputs) > 1), [unit], inputs)
-        if job and all(residual.dtype == job.dtype for residual in inputs[1:]):
-            (out,) = run(job, inputs)
-            return out if prefers_channels_last(x) or prefers_channels_last(unit.weight) else out.contiguous()
-    return run_block(F.conv2d(x, unit.weight, None, *settings), unit.block, owns_x=True)
+def _run_as_plan(x: Tensor, weight: Tensor, geometry: Geometry, args: NormActArgs) -> Tensor | None:
+    """None if a plan does not take it. The other path will then run it, or say what is wrong."""
+    optional = (
+        args.running_mean,
+        args.running_var,
+        args.weight,
+        args.bias,
+        args.residual,
+        args.num_batches_tracked,
+    )
+    if not (x.numel() and weight.numel() and all(isinstance(own, Tensor | None) for own in optional)):
+        return None
+    inputs = [x] if args.residual is None else [x, args.residual]
+    plan = _plan(geometry, x.shape[1], weight.shape[0], len(inputs) > 1)
+    bound = bind(plan, [ConvParams(weight, None, args._replace(residual=None))], inputs)
+    if isinstance(bound, Refusal) or any(residual.dtype != bound.schedule.dtype for residual in inputs[1:]):
+        return None
+    (out,) = run(bound, inputs)
+    return out if suggests_channels_last(x) or suggests_channels_last(weight) else out.contiguous()

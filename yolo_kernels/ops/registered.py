@@ -17,14 +17,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.arguments import MatchRule, Normalization, RunningStatistics
+from ..kernels.arguments import MatchRule
 from ..kernels.interfaces import DetectionKernels, LayerKernels
+from ..reference.batch_norm_act import ACTIVATIONS
 from ..reference.detection_loss import LossOptions
 from ..runtime.dispatch import KERNEL_DTYPES, Op
-from ..runtime.layout import conform, empty_map, prefers_channels_last
+from ..runtime.normalization import NormActArgs, empty_sums
 from ..runtime.pooling import empty_positions
-from ..runtime.torch_compat import foreach_zero_
 from . import pool as pool_op
+from .batch_norm_act import gradients as norm_act_gradients
+from .batch_norm_act import keep as keep_for_norm_act
+from .batch_norm_act import run_backward as run_norm_act_backward
+from .batch_norm_act import run_forward as run_norm_act_forward
 from .build_targets import run_forward as match_targets
 from .detection_loss import OPTION_TYPES, LossCall, LossOutputs, allocate_outputs, cells_of, fill_outputs
 from .detection_loss import gradients as loss_gradients
@@ -76,61 +80,48 @@ pool.register_autograd(
 )
 
 
-def _map_and_two_sums(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    first = x.new_empty(x.shape[1], dtype=torch.float32)
-    return empty_map(x, x.shape[1], prefers_channels_last(x)), first, torch.empty_like(first)
-
-
-def _block(kernels: LayerKernels | None, x: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
-    """The output and, in training, the batch's mean and biased variance."""
-    out, mean, variance = outputs = _map_and_two_sums(x)
-    if kernels is None:
-        return outputs
-    norm, layout, running = Normalization(*arguments[:-1]), prefers_channels_last(x), None
-    if arguments[-1]:
-        norm, running = norm._replace(mean=mean, variance=variance), RunningStatistics(None, None, None, 0.0)
-    else:
-        foreach_zero_([mean, variance])
-    residual = None if residual is None else conform(residual, layout)
-    kernels.batch_norm_forward(conform(x, layout), residual, out, layout, norm, running)
-    return outputs
-
-
-def _block_backward(kernels: LayerKernels | None, x: Tensor, grad_out: Tensor, *arguments: Any) -> Any:
-    grad_x, grad_weight, grad_bias = outputs = _map_and_two_sums(x)
-    if kernels is None:
-        return outputs
-    norm, layout = Normalization(*arguments[:-1]), prefers_channels_last(x)
-    maps, count = (conform(x, layout), conform(grad_out, layout), grad_x), x.numel() // x.shape[1]
-    kernels.batch_norm_backward(*maps, layout, norm, True, grad_weight, grad_bias, count * arguments[-1])
-    return outputs
-
-
-def _keep_for_block(ctx: Any, inputs: Any, output: Any) -> None:
-    x, _, weight, bias, *statistics = inputs[:6]
-    ctx.save_for_backward(x, weight, bias, *(output[1:] if inputs[-1] else statistics))
-    ctx.settings = inputs[6:]
-    ctx.mark_non_differentiable(*output[1:])
-
-
-def _differentiate_block(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    x, *per_channel = ctx.saved_tensors
-    grad_x, *sums = batch_norm_act_backward(x, grad_out, *per_channel, *ctx.settings)
-    gradients = grad_x, grad_out, *sums, *(None,) * 6
-    return tuple(
-        gradient if needed else None for gradient, needed in zip(gradients, ctx.needs_input_grad, strict=True)
+def _norm_act_args(residual: Tensor | None, *arguments: Any) -> NormActArgs:
+    weight, bias, mean, variance, eps, activation, slope, training = arguments
+    return NormActArgs(
+        mean, variance, weight, bias, training, 0.0, eps, ACTIVATIONS[activation], slope, residual
     )
+
+
+def _norm_act(kernels: LayerKernels | None, x: Tensor, *arguments: Any) -> Any:
+    """The output and, in training, the batch's mean and biased variance."""
+    args = _norm_act_args(*arguments)
+    out, *statistics, _ = run_norm_act_forward(kernels, x, args)
+    return out, *(statistics if args.training else (vector.zero_() for vector in empty_sums(x)))
+
+
+def _keep_for_norm_act(ctx: Any, inputs: Any, output: Any) -> None:
+    (x, *arguments), (_, *statistics) = inputs, output
+    args = _norm_act_args(*arguments)
+    keep_for_norm_act(ctx, x, args, *(statistics if args.training else (args.running_mean, args.running_var)))
+    ctx.mark_non_differentiable(*statistics)
+
+
+def _differentiate_norm_act(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(x: Tensor, grad_out: Tensor, args: NormActArgs) -> Any:
+        norm = args.for_kernels(args.weight, args.bias, args.running_mean, args.running_var)
+        return batch_norm_act_backward(x, grad_out, *norm, args.training)
+
+    return *norm_act_gradients(ctx, _unless_create_graph(backward), grad_out), *(None,) * 6
 
 
 _NORM = (
     "Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, float eps, int activation, "
     "float negative_slope, bool training) -> (Tensor, Tensor, Tensor)"
 )
-batch_norm_act = _register("batch_norm_act", f"(Tensor x, Tensor? residual, {_NORM}", _block)
+batch_norm_act = _register("batch_norm_act", f"(Tensor x, Tensor? residual, {_NORM}", _norm_act)
 batch_norm_act_backward = _register(
-    "batch_norm_act_backward", f"(Tensor x, Tensor grad_out, {_NORM}", _block_backward
+    "batch_norm_act_backward",
+    f"(Tensor x, Tensor grad_out, {_NORM}",
+    lambda kernels, x, grad_out, *norm: run_norm_act_backward(
+        kernels, x, grad_out, _norm_act_args(None, *norm)
+    ),
 )
-batch_norm_act.register_autograd(_differentiate_block, setup_context=_keep_for_block)
+batch_norm_act.register_autograd(_differentiate_norm_act, setup_context=_keep_for_norm_act)
 
 
 def _build_targets(

@@ -1,131 +1,208 @@
-"""Puts a plan into autograd's graph, as a chain of Functions that each cover a few steps.
+"""Puts a plan into autograd's graph, as a chain of Functions that each cover one link of a few steps.
 
-Maps and their gradients pass between the links outside autograd, which sees only an empty token that puts
-them in order. One Function would do, but a chain frees activations, and hands gradients to DDP, as it goes.
+Feature maps and their gradients pass between the links outside autograd, which sees only an empty token that
+puts them in order. One Function would do, but a chain frees activations, and hands gradients to DDP, as it
+goes.
 """
 
-import weakref
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..runtime.checks import check_first_order
-from ..runtime.layout import conform
+from ..conv import operands as maps
+from ..kernels.allocation import empty
+from ..runtime.higher_order import needs_reference, reference_gradients
 from ..runtime.saving import save, saved
+from ..runtime.torch_compat import call_after_backward, current_backward_id, increment_versions, version_of
 from .backward import Backward
 from .bind import BoundPlan
-from .forward import Forward, Kept
-from .ir import Convolve, Input, Output
+from .forward import Forward
+from .ir import Key, Source
+from .links import Link, Training, plan_training
+from .reference import Reference
+from .steps import admit
 
-_STEPS_PER_LINK = 6
-
-
-class Chain:
-    """What the links of one forward pass share. It holds no map once that pass is over."""
-
-    def __init__(self, job: BoundPlan, recompute: bool) -> None:
-        self.job, self.forward = job, Forward(job, recompute)
-        self.links: list[weakref.ref[Any]] = []
-        self.passes: dict[int, tuple[Backward, dict[int, Kept]]] = {}
-        self.needs: set[int] = set()
-        self.arities: list[int] = []
-
-    def backward(self) -> tuple[Backward, dict[int, Kept]]:
-        """The backward pass that is running, and what it has unpacked. `retain_graph` allows several."""
-        task = torch._C._current_graph_task_id()
-        if task not in self.passes:
-            unpacked: dict[int, Kept] = {}
-            links = self.links
-
-            def kept(index: int) -> Kept:
-                if index not in unpacked:
-                    unpacked.update(_unpack(links[index // _STEPS_PER_LINK]()))
-                return unpacked[index]
-
-            self.passes[task] = Backward(self.job, self.needs, self.forward.totals, kept), unpacked
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self.passes.__delitem__(task))
-        return self.passes[task]
+_CARRIED = "gradient", "weight_sum", "bias_sum", "recomputed"
 
 
-def _unpack(ctx: Any) -> dict[int, Kept]:
-    """A saved-tensor hook may hand tensors back in another layout."""
-    tensors, result = iter(saved(ctx)), {}
-    for index, length in zip(ctx.steps, ctx.lengths, strict=True):
-        out, joined, *rest = (next(tensors) for _ in range(length))
-        out, joined = (x if x is None else conform(x, True) for x in (out, joined))
-        result[index] = Kept(out, joined, rest)
-    return result
+@dataclass
+class BackwardState:
+    """What the links share during one backward pass. `retain_graph` allows several."""
+
+    carried: dict[Key, Tensor] = field(default_factory=dict)
+    """What later links have left for earlier ones."""
+    is_plain: bool = False
+    """Whether it has gone over to plain PyTorch."""
+    unpacked: dict[Link, dict[Key, Tensor]] = field(default_factory=dict)
+    values: dict[int, Tensor] = field(default_factory=dict)
+    """The plan's tensors as differentiable functions of its inputs, once plain PyTorch needs them."""
 
 
-class Link(torch.autograd.Function):
+class Call:
+    """One call of a plan. It holds no feature map once its forward pass is over."""
+
+    def __init__(self, bound: BoundPlan, training: Training, inputs: dict[Key, Tensor]) -> None:
+        self.bound, self.training, self.live = bound, training, inputs
+        self.token = empty(next(iter(inputs.values())), (0,), torch.float32)
+        self._weights = [bound.tensors[key] for key in training.learned if key in bound.tensors]
+        self._versions = [*map(version_of, self._weights)]
+        self._states: dict[int, BackwardState] = {}
+
+    def forward(self, link: Link) -> dict[Key, Tensor]:
+        """Run a link. Returns every tensor that is known after it."""
+        tensors = self.bound.tensors | self.live
+        made = link.forward(tuple(self.live), functools.partial(self._forward, link), tensors)
+        self.live = {key: x for key, x in (self.live | made).items() if key in link.keeps}
+        tensors |= made
+        return tensors
+
+    def _forward(self, link: Link, given: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        run = Forward(self.bound, given.copy())
+        for step in link.steps:
+            step.forward(run)
+        wanted = link.keeps.union(link.saves, (step.result for step in link.outputs))
+        return {key: x for key, x in run.tensors.items() if key in wanted and key not in given}
+
+    def backward(self, ctx: Any, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The gradients of a link's arguments."""
+        link, state = ctx.link, self._state()
+        state.is_plain = state.is_plain or needs_reference(*grad_outputs)
+        for step, gradient in zip(link.outputs, grad_outputs, strict=True):
+            if gradient is not None:
+                state.carried["gradient", step.outputs[0]] = gradient
+        if link.gradients.isdisjoint(state.carried):
+            return [None] * len(link.arguments)
+        if state.is_plain:
+            return self._plain_backward(ctx, state)
+
+        # Autograd, hooks and the caller may all have changed layouts. `saved` has checked the rest.
+        tensors = _unpack(ctx) | state.carried
+        signature = *tensors, *map(Tensor.stride, tensors.values())
+        made = link.backward(signature, functools.partial(self._backward, link), tensors)
+        gradients = [made.pop(("delivered", key), None) for key in link.arguments]
+        state.carried = made
+        return gradients
+
+    def _backward(self, link: Link, given: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        run = Backward(self.bound, given.copy(), self.training.needs, self.training.learned)
+        for step in reversed(link.steps):
+            if any(map(run.is_reached, step.outputs)):
+                step.backward(run)
+            if run.tensors.pop(("recomputed", step.outputs[0]), None) is not None:
+                run.tensors.pop(step.result, None)
+        return {key: x for key, x in run.tensors.items() if key[0] in (*_CARRIED, "delivered")}
+
+    def _state(self) -> BackwardState:
+        task = current_backward_id()
+        if task not in self._states:
+            self._states[task] = BackwardState()
+            call_after_backward(lambda: self._states.__delitem__(task))
+        return self._states[task]
+
+    # With `create_graph=True` or batched gradients, the links are run again in plain PyTorch.
+
+    def _plain_backward(self, ctx: Any, state: BackwardState) -> list[Tensor | None]:
+        link: Link = ctx.link
+        if [*map(version_of, self._weights)] != self._versions:
+            raise RuntimeError("a weight has been modified by an inplace operation since the forward pass")
+        earlier, node = [], ctx.previous
+        while node is not None and node.link not in state.unpacked:
+            earlier.append(node)
+            node = node.previous
+        with torch.enable_grad(), torch.autocast(self.token.device.type, enabled=False):
+            for node in reversed(earlier):
+                self._reference(node, state, {}, state.values)
+
+        made = [output for step in link.differentiable for output in step.outputs]
+        read = (tensor_id for step in link.differentiable for tensor_id in step.reads)
+        boundary = [own for own in dict.fromkeys(read) if own in self.training.needs and own not in made]
+        tensors = self._unpacked(ctx, state) | self.bound.tensors
+
+        def function(*inputs: Tensor) -> list[Tensor]:
+            arguments = dict(zip(link.arguments, inputs, strict=False))
+            values = dict(zip(boundary, inputs[len(arguments) :], strict=True))
+            return [*map(self._reference(ctx, state, arguments, values).__getitem__, made)]
+
+        inputs = [*map(tensors.__getitem__, link.arguments), *map(state.values.__getitem__, boundary)]
+        grad_outputs = [state.carried.pop(("gradient", output), None) for output in made]
+        found = reference_gradients(function, inputs, grad_outputs, [True] * len(inputs))
+        for tensor_id, gradient in zip(boundary, found[len(link.arguments) :], strict=True):
+            if gradient is not None:
+                key = "gradient", tensor_id
+                state.carried[key] = state.carried[key] + gradient if key in state.carried else gradient
+        layouts = (self.bound.schedule.learned[key][1] for key in link.arguments)
+        return [
+            gradient if gradient is None or strides[-1] != 1 else gradient.contiguous()
+            for strides, gradient in zip(layouts, found, strict=False)
+        ]
+
+    def _unpacked(self, ctx: Any, state: BackwardState) -> dict[Key, Tensor]:
+        """Under `torch.utils.checkpoint`, a saved tensor can be unpacked only once."""
+        if ctx.link not in state.unpacked:
+            state.unpacked[ctx.link] = _unpack(ctx)
+        return state.unpacked[ctx.link]
+
+    def _reference(
+        self, ctx: Any, state: BackwardState, arguments: dict[Key, Tensor], values: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """Add a link's tensors to `values`. The saved statistics stand in for the running ones."""
+        plan, kept, steps = self.bound.plan, self._unpacked(ctx, state), ctx.link.differentiable
+        made = {output for step in steps for output in step.outputs}
+        with torch.no_grad():
+            run = Backward(self.bound, kept.copy(), (), ())
+            for tensor_id in {own for step in steps for own in step.reads} - made:
+                if tensor_id not in self.training.needs:
+                    operand = run.operand(Source(tensor_id, 0, plan.channels[tensor_id]))
+                    values[tensor_id] = maps.joined(run.kernels, [operand]).detach()
+        return Reference(plan, self.bound.params, kept | self.bound.tensors | arguments, values).run(steps)
+
+
+def _unpack(ctx: Any) -> dict[Key, Tensor]:
+    return dict(zip(ctx.keys, saved(ctx), strict=True))
+
+
+class LinkFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, token: Tensor | None, call: tuple[Chain, range, Sequence[Any], set[int]], *_: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        ctx.chain, ctx.steps, tensors, keeping = call
-        chain, outputs, ctx.lengths = ctx.chain, {}, []
-        flat: list[Tensor | None] = []
-        for index in ctx.steps:
-            step, kept = chain.job.plan.steps[index], chain.forward.run(index, tensors[index])
-            if index not in keeping:
-                kept = Kept(rest=kept.rest if step.outputs[0] in chain.needs else ())
-            out, joined, rest = kept
-            flat += out, joined, *rest
-            ctx.lengths.append(2 + len(rest))
-            if isinstance(step, Output):
-                outputs[step.outputs[0]] = chain.forward.take(step.outputs[0])
-        save(ctx, *flat)
-        chain.links.append(weakref.ref(ctx))
-        ctx.outputs, ctx.device = list(outputs), chain.job.units[0].weight.device
-        ctx.mark_non_differentiable(*(out for map, out in outputs.items() if map not in chain.needs))
+    def forward(ctx: Any, call: Call, link: Link, token: Tensor | None, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.link, ctx.previous = call, link, None if token is None else token.grad_fn
+        tensors = call.forward(link)
+        ctx.keys = [key for key in link.saves if key in tensors]
+        save(ctx, *map(tensors.__getitem__, ctx.keys))
+        outputs = [tensors[step.result].detach() for step in link.outputs]
+        if constant := [
+            x for x, step in zip(outputs, link.outputs, strict=True) if step not in link.differentiable
+        ]:
+            ctx.mark_non_differentiable(*constant)
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=ctx.device), *outputs.values()
+        return call.token.detach(), *outputs
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        check_first_order("fused network")
-        backward, unpacked = ctx.chain.backward()
-        for map, gradient in zip(ctx.outputs, grad_outputs, strict=True):
-            if gradient is not None:
-                backward.contribute(map, gradient)
-        gradients: list[Tensor | None] = []
-        for index in reversed(ctx.steps):
-            gradients[:0] = backward.run(index) or [None] * ctx.chain.arities[index]
-        for index in ctx.steps:
-            unpacked.pop(index, None)
-        token = torch.empty(0, device=ctx.device) if ctx.steps[0] else None
-        wanted = zip(gradients, ctx.needs_input_grad[2:], strict=True)
-        return token, None, *(gradient if is_needed else None for gradient, is_needed in wanted)
+        token = None if ctx.previous is None else ctx.call.token
+        return None, None, token, *ctx.call.backward(ctx, grad_outputs)
 
 
-def train(job: BoundPlan, inputs: Sequence[Tensor], recompute: bool) -> list[Tensor]:
-    steps, chain = job.plan.steps, Chain(job, recompute)
-    tensors: list[Sequence[Tensor | None]] = []
-    for step in steps:
-        own: Sequence[Tensor | None] = [inputs[step.position]] if isinstance(step, Input) else []
-        if isinstance(step, Convolve):
-            own = [tensor for unit in step.units for tensor in job.units[unit].parameters]
-        tensors.append(own)
-        if any(x is not None and x.requires_grad for x in own) or any(
-            map in chain.needs for map, _ in step.sources
-        ):
-            chain.needs.update(step.outputs)
-    chain.arities = [len(own) for own in tensors]
-
-    # Only convolutions read maps in the backward pass: their own outputs, and what makes up their operands.
-    keeping: set[int] = set()
-    for index, step in reversed(list(enumerate(steps))):
-        if step.outputs[0] in chain.needs if isinstance(step, Convolve) else recompute and index in keeping:
-            keeping.update([index], (job.plan.producers[source.map] for source in step.sources))
-
-    # Links with nothing to learn must be in the graph too, since it is the graph that keeps their maps.
-    token, outputs = torch.empty(0, device=inputs[0].device, requires_grad=bool(chain.needs)), []
-    for start in range(0, len(steps), _STEPS_PER_LINK):
-        span = range(start, min(start + _STEPS_PER_LINK, len(steps)))
-        flat = (tensor for index in span for tensor in tensors[index])
-        token, *new = Link.apply(token, (chain, span, tensors, keeping), *flat)
-        outputs += new
-    chain.forward.held.clear()
+def train(bound: BoundPlan, inputs: Sequence[Tensor], recompute: bool) -> list[Tensor]:
+    schedule, key = bound.schedule, (torch.is_grad_enabled(), recompute)
+    if key not in schedule.cache:
+        schedule.cache[key] = plan_training(bound, *key)
+    training: Training = schedule.cache[key]
+    increment_versions([*map(bound.tensors.__getitem__, schedule.updated)])  # autograd cannot see a kernel
+    admitted = admit(bound, inputs, training.private)
+    call, arguments = Call(bound, training, admitted), bound.tensors | admitted
+    tokens: dict[Any, Tensor] = {}
+    outputs: list[Tensor] = []
+    for link in training.links:
+        if link.chain:
+            own = map(arguments.__getitem__, link.arguments)
+            tokens[link.chain], *new = LinkFunction.apply(call, link, tokens.get(link.chain), *own)
+            outputs += new
+        else:
+            with torch.no_grad():
+                tensors = call.forward(link)
+            outputs += [tensors[step.result].detach() for step in link.outputs]
     return outputs

@@ -1,149 +1,89 @@
-"""One backward pass of a plan, a step at a time from the last."""
+"""The backward pass of a plan, a step at a time from the last.
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+The gradient of a tensor is always taken after its pending BatchNorm and activation. Gradients may share
+memory, so none is changed in place.
+"""
 
+from collections.abc import Collection
+
+import torch
 from torch import Tensor
 
 from ..conv import operands as maps
-from ..kernels.arguments import Normalization
-from ..kernels.convolver import InputGradRequest, Operand, OutputGrad, new_map
-from ..reference.batch_norm_act import ACTIVATIONS
+from ..kernels.convolver import InputGradRequest, new_map, split_channels
 from ..runtime.layout import conform
-from ..runtime.normalization import NormActArgs, empty_sums, values_per_channel
-from ..runtime.sync_batch_norm import all_reduce_sums
+from ..runtime.normalization import empty_sums
 from .bind import BoundPlan
-from .forward import Kept
-from .ir import Add, Convolve, Input, Pool
-from .params import merged
+from .forward import Pass
+from .gradient_layout import laid_out
+from .ir import Key, Source, Step
 
 
-class Backward:
-    """`needs` holds the maps whose gradients are wanted, and `kept(index)` gives what a step kept."""
+class Backward(Pass):
+    """`needs` holds the tensors whose gradients are wanted, and `learned` the caller's tensors."""
 
     def __init__(
-        self, job: BoundPlan, needs: Collection[int], totals: dict[int, Tensor], kept: Callable[[int], Kept]
+        self, bound: BoundPlan, tensors: dict[Key, Tensor], needs: Collection[int], learned: Collection[Key]
     ) -> None:
-        self.job, self.needs, self.totals, self.kept = job, needs, totals, kept
-        self.gradients: dict[int, Tensor] = {}
-        self.sums: dict[int, tuple[Tensor, Tensor]] = {}
-        self.operands: dict[int, Operand] = {}
+        super().__init__(bound, tensors)
+        self.needs, self.learned = needs, learned
 
-    def contribute(self, map: int, gradient: Tensor) -> None:
-        """Gradients may share memory, so none is changed in place."""
-        if map in self.needs:
-            gradient = conform(gradient, True)
-            self.gradients[map] = self.gradients[map] + gradient if map in self.gradients else gradient
+    def result(self, step: Step) -> Tensor:
+        """It may have to be recomputed. A saved-tensor hook may also have changed its layout."""
+        if step.result not in self.tensors:
+            self.tensors["recomputed", step.outputs[0]] = self.tensors[step.result] = self._recomputed(step)
+        return conform(self.tensors[step.result], True)
 
-    def run(self, index: int) -> Sequence[Tensor | None] | None:
-        """The gradients of the step's input or of its units' parameters, unless no gradient reached it."""
-        step, result = self.job.plan.steps[index], None
-        if any(map in self.gradients for map in step.outputs):
-            if isinstance(step, Convolve):
-                result = self._convolve(index, step)
-            elif isinstance(step, Input):
-                result = [self.gradients.pop(step.outputs[0])]
-            else:
-                self._derived(index, self.gradients.pop(step.outputs[0]))
-        for map in step.outputs:
-            self.operands.pop(map, None)
-        return result
+    def _recomputed(self, step: Step) -> Tensor:
+        earlier = self.tensors.get(("recomputed", step.outputs[0]))
+        return step.compute(self) if earlier is None else earlier
 
-    def _derived(self, index: int, gradient: Tensor) -> None:
-        job, step = self.job, self.job.plan.steps[index]
-        if isinstance(step, Add):
-            parts: Sequence[Tensor] = gradient, gradient
-        elif isinstance(step, Pool):
-            parts = [new_map(gradient, job.shapes[step.sources[0].map])]
-            job.kernels.pool_backward(
-                gradient, parts[0], *self.kept(index).rest, True, step.sizes, step.chained
-            )
-        else:
-            parts = maps.split(gradient, [job.shapes[source.map][1] for source in step.sources])
-        for (map, scale), part in zip(step.sources, parts, strict=True):
-            self.contribute(map, maps.shrunk(part, scale))
+    def is_reached(self, tensor_id: int) -> bool:
+        return ("gradient", tensor_id) in self.tensors
 
-    def _convolve(self, index: int, step: Convolve) -> list[Tensor | None]:
-        job, kept = self.job, self.kept(index)
-        reached = [map in self.gradients for map in step.outputs]
-        shares, affine = zip(*(self._share(map) for map in step.outputs), strict=True)
-        requests = [self._request(index, source.map) for source in step.sources]
-        needs_weight = any(job.units[unit].weight.requires_grad for unit in step.units)
-        grad_weights: Sequence[Tensor | None] = [None] * len(shares)
-        if needs_weight or any(requests):
-            operands = [self._operand(map)._replace(scale=scale) for map, scale in step.sources]
-            weights: Any = kept.rest[4 * len(shares) :]
-            gradients, grad_weight = job.convolver.convolve_backward(
-                operands,
-                kept.joined,
-                merged(weights, job.dtype),
-                step.geometry,
-                shares,
-                requests,
-                needs_weight,
-            )
-            for source, gradient in zip(step.sources, gradients, strict=True):
-                if gradient is not None:
-                    self.gradients[source.map] = gradient
-            if grad_weight is not None:
-                widths = [share.x.shape[1] for share in shares]
-                grad_weights = grad_weight.split_with_sizes(widths) if len(widths) > 1 else [grad_weight]
-        units = zip(reached, grad_weights, affine, strict=True)
-        return [
-            gradient if is_reached else None
-            for is_reached, first, rest in units
-            for gradient in (first, *rest)
-        ]
+    def take_gradient(self, tensor_id: int, like: Tensor) -> Tensor:
+        """Zeros, of the dtype of `like`, if no gradient reached the tensor."""
+        if not self.is_reached(tensor_id):
+            return new_map(like, self.schedule.shapes[tensor_id]).zero_()
+        return conform(self.tensors.pop(("gradient", tensor_id)), True)
 
-    def _share(self, map: int) -> tuple[OutputGrad, tuple[Tensor | None, Tensor | None]]:
-        """A convolution's output with its gradient, and the gradients of its weight and bias."""
-        (x, norm, _), block = self._operand(map), self._block(map)
-        assert norm is not None and block is not None
-        gradient = self.gradients.pop(map) if map in self.gradients else new_map(x, x.shape).zero_()
-        if not _needs_sums(block):
-            return OutputGrad(x, gradient, norm, None, None, 0), (None, None)
-        if (sums := self.sums.pop(map, None)) is None:
-            sums = empty_sums(x)
-            self.job.kernels.batch_norm_backward(x, gradient, None, True, norm, True, *sums, 0)
-        if map in self.totals:
-            return OutputGrad(
-                x, gradient, norm, *all_reduce_sums(*sums, self.totals[map], block.process_group), 1
-            ), sums
-        return OutputGrad(x, gradient, norm, *sums, values_per_channel(x) if block.training else 0), sums
+    def take_gradients(self, step: Step) -> list[Tensor]:
+        """One for each output. At least one of them must have been reached."""
+        like = next(self.tensors["gradient", own] for own in step.outputs if self.is_reached(own))
+        return [self.take_gradient(tensor_id, like) for tensor_id in step.outputs]
 
-    def _request(self, index: int, map: int) -> InputGradRequest | None:
-        """A map's first reader is the last to add to its gradient, and so can take the sums as well."""
-        if map not in self.needs:
+    def result_gradient(self, step: Step) -> Tensor:
+        """The gradients of the step's outputs as one map."""
+        return maps.concatenated(self.take_gradients(step))
+
+    def contribute(self, source: Source, gradient: Tensor) -> None:
+        if source.tensor_id in self.needs:
+            key, gradient = ("gradient", source.tensor_id), maps.upsampling_gradient(gradient, source.scale)
+            if key in self.tensors:
+                gradient = torch.add(self.tensors[key], gradient, out=new_map(gradient, gradient.shape))
+            self.tensors[key] = gradient
+
+    def distribute(self, step: Step, gradient: Tensor) -> None:
+        """Give the sources their parts of the gradient of their concatenation."""
+        parts = split_channels(gradient, [source.channels for source in step.sources])
+        for source, part in zip(step.sources, parts, strict=True):
+            self.contribute(source, part)
+
+    def request(self, step: Step, source: Source) -> InputGradRequest | None:
+        """What a convolution is to compute for a source. The gradient that it returns replaces the old one.
+
+        A tensor's first reader is the last to add to its gradient, so it can take the BatchNorm's sums too.
+        """
+        tensor_id, sums = source.tensor_id, None
+        if tensor_id not in self.needs:
             return None
-        block = self._block(map)
-        if block and _needs_sums(block) and self.job.plan.readers[map][0] == index:
-            self.sums[map] = empty_sums(self._operand(map).x)
-        return InputGradRequest(self.gradients.pop(map, None), self.sums.get(map))
+        producer = self.plan.producers[tensor_id]
+        if self.plan.readers[tensor_id][0] is step and producer.wants_sums(self, tensor_id):
+            sums = empty_sums(self.operand(source).x)
+            self.tensors["weight_sum", tensor_id], self.tensors["bias_sum", tensor_id] = sums
+        return InputGradRequest(self.tensors.pop(("gradient", tensor_id), None), sums)
 
-    def _block(self, map: int) -> NormActArgs | None:
-        step = self.job.plan.steps[self.job.plan.producers[map]]
-        if not isinstance(step, Convolve):
-            return None
-        return self.job.units[step.units[step.outputs.index(map)]].block
-
-    def _operand(self, map: int) -> Operand:
-        """A map as the forward pass read it."""
-        if map not in self.operands:
-            job, index = self.job, self.job.plan.producers[map]
-            step, (out, _, rest) = job.plan.steps[index], self.kept(index)
-            if out is None:
-                out = job.derive(
-                    step, [self._operand(map)._replace(scale=scale) for map, scale in step.sources]
-                )
-            parts = maps.split(out, [job.shapes[output][1] for output in step.outputs])
-            for share, (output, part) in enumerate(zip(step.outputs, parts, strict=True)):
-                norm = None
-                if block := self._block(output):
-                    scalars = block.eps, ACTIVATIONS.index(block.act), block.negative_slope
-                    norm = Normalization._make((*rest[4 * share : 4 * share + 4], *scalars))
-                self.operands[output] = Operand(part, norm)
-        return self.operands[map]
-
-
-def _needs_sums(block: NormActArgs) -> bool:
-    return block.training or any(tensor is not None and tensor.requires_grad for tensor in block[2:4])
+    def deliver(self, key: Key, gradient: Tensor) -> None:
+        """Hand over the gradient of one of the caller's tensors, in that tensor's dtype and layout."""
+        if key in self.learned:
+            self.tensors["delivered", key] = laid_out(gradient, *self.schedule.learned[key])

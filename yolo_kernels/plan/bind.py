@@ -1,91 +1,160 @@
-"""A plan with all that a run of it needs, checked."""
+"""Checks a plan against its weights and inputs.
 
-from collections.abc import Sequence
+The checks, the shapes and the choice of back ends depend only on metadata. They are done once for each
+signature and kept as a `Schedule`, so that a later call only has to read the metadata again.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..conv import operands as maps
-from ..conv.aten import AtenConv
-from ..conv.autotune.backend import AutotunedConv
-from ..conv.cpu_training import CpuTrainingConv
-from ..kernels.convolver import ConvBackend, Operand
+from ..conv import backends
+from ..conv.autotune.backend import current_mode
+from ..kernels.convolver import ConvBackend
+from ..kernels.interfaces import LayerKernels
+from ..kernels.loading import Backend
+from ..kernels.recording import Recordable
+from ..runtime.checks import ArgumentError
 from ..runtime.dispatch import KERNEL_DTYPES, Op, is_traced
-from ..runtime.layout import conform
-from ..runtime.normalization import check_block
-from ..runtime.pooling import pooled
-from .ir import Add, Convolve, Plan, Pool, Shape, Step, shapes_of
-from .params import ConvParams
+from .gradient_layout import gradient_strides
+from .ir import Key, Plan, Shape, Size
+from .params import LEARNABLE, RUNNING, Params, flatten, keys_of, norm_act_of
+
+_MOST_SCHEDULES = 64  # for each plan; multi-scale training uses about 20 sizes
 
 
-def convolver_for(kernels: Any) -> ConvBackend:
-    if hasattr(kernels, "pack_weight"):
-        return CpuTrainingConv(kernels)
-    return AutotunedConv(kernels) if hasattr(kernels, "convolve_with_stats") else AtenConv(kernels)
+@dataclass(frozen=True)
+class Refusal:
+    """The kernels cannot run a plan with these arguments."""
+
+    reason: str
+    is_invalid: bool = False
+    """Whether the arguments do not fit the plan, so that plain PyTorch would raise too."""
+
+
+@dataclass(eq=False)
+class Schedule:
+    """What all calls with one signature share. It holds no tensor."""
+
+    shapes: dict[int, Shape]
+    dtype: torch.dtype
+    device: torch.device
+    kernels: LayerKernels
+    convs: Sequence[ConvBackend]
+    keys: list[Key]
+    """The names of the params' tensors that are not None."""
+    learned: dict[Key, tuple[torch.dtype, tuple[int, ...]]]
+    """The dtype and strides for the gradient of each input or weight that requires one."""
+    updated: list[Key]
+    """The running statistics that a call changes."""
+    takes_statistics: bool
+    is_synchronized: bool
+    runs: int = 0
+    cache: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class BoundPlan(NamedTuple):
     plan: Plan
-    units: Sequence[ConvParams]
-    shapes: dict[int, Shape]
-    dtype: torch.dtype
-    kernels: Any
-    convolver: ConvBackend
+    params: Params
+    tensors: dict[Key, Tensor]
+    """The tensors of `params`."""
+    schedule: Schedule
 
-    def admit(self, x: Tensor) -> Tensor:
-        """An input in the plan's dtype and layout."""
-        return (
-            conform(x, True) if x.dtype == self.dtype else x.to(self.dtype, memory_format=torch.channels_last)
-        )
 
-    def derive(self, step: Step, operands: Sequence[Operand], positions: Tensor | None = None) -> Tensor:
-        """The output of a step that has no weights."""
-        if isinstance(step, Add):
-            return maps.summed(self.kernels, *operands)
-        x = maps.joined(self.kernels, operands)
-        if isinstance(step, Pool):
-            return pooled(x, positions, self.kernels, True, step.sizes, step.chained)
-        return x
+def bind(plan: Plan, params: Params, inputs: Sequence[Tensor]) -> BoundPlan | Refusal:
+    if any(map(is_traced, inputs)):
+        return Refusal("something is tracing or transforming PyTorch's operators")
+    first = inputs[0]
+    backend = Op.registry["batch_norm_act"].select(first)
+    if backend.kernels is None:
+        return Refusal(f"no kernels are in use for {first.dtype} on {first.device}")
+    tensors, settings = flatten(params)
+    forms = [
+        x if x is None else (type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+        for x in (*inputs, *tensors)
+    ]
+    signature = backend, backend.triton_conv and current_mode(), _autocast_dtype(first), *settings, *forms
+    schedules = plan.cache.setdefault(Schedule, {})
+    if (schedule := schedules.get(signature)) is None:
+        if len(schedules) >= _MOST_SCHEDULES:
+            schedules.pop(next(iter(schedules.copy())), None)
+        schedule = schedules[signature] = _schedule(plan, params, inputs, backend)
+    if isinstance(schedule, Refusal):
+        return schedule
+    present = [x for x in tensors if x is not None]
+    return BoundPlan(plan, params, dict(zip(schedule.keys, present, strict=True)), schedule)
 
 
 def runs_in_float32(x: Tensor) -> bool:
-    """Whether a convolution of this CPU tensor would, as our own for the CPU do."""
-    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    """Whether a convolution of `x` would. On a CPU, only those run on our own kernels."""
+    return x.dtype == torch.float32 and _autocast_dtype(x) is None
 
 
-def _dtype_of(inputs: Sequence[Tensor], units: Sequence[ConvParams]) -> torch.dtype | None:
-    """The dtype that the convolutions would run in, if they agree and it has kernels."""
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def _schedule(plan: Plan, params: Params, inputs: Sequence[Tensor], backend: Backend) -> Schedule | Refusal:
+    named = zip(keys_of(params), flatten(params)[0], strict=True)
+    tensors = {key: x for key, x in named if x is not None}
+    convolved = [x for (name, _), x in tensors.items() if name in ("weight", "bias")]
+    if any(map(is_traced, tensors.values())) or any(x.layout != torch.strided for x in (*inputs, *convolved)):
+        return Refusal("a weight or an input is not a plain, strided tensor")
+    if len(inputs) != len(plan.inputs) or any(x.dim() != 4 or not x.numel() for x in inputs):
+        return Refusal(f"it takes {len(plan.inputs)} inputs that have four axes and are not empty")
     device = inputs[0].device
-    dtypes = {tensor.dtype for tensor in inputs} | {unit.weight.dtype for unit in units}
-    if not dtypes <= KERNEL_DTYPES:
-        return None
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return dtypes.pop() if len(dtypes) == 1 else None
-
-
-def job_for(plan: Plan, units: Sequence[ConvParams], inputs: Sequence[Any]) -> BoundPlan | None:
-    """None if the kernels cannot take it, or it is wrong. Block by block, it will run or say why not."""
-    if any(is_traced(x) or x.dim() != 4 or not x.numel() for x in inputs):
-        return None
-    kernels, device = Op.registry["batch_norm_act"].kernels(inputs[0]), inputs[0].device
-    weights = [unit.weight for unit in units]
-    if kernels is None or {tensor.device for tensor in (*inputs, *weights)} != {device}:
-        return None
-    if any(map(is_traced, {type(weight): weight for weight in weights}.values())):
-        return None
-    if (dtype := _dtype_of(inputs, units)) is None:
-        return None
+    if any(x.device != device for x in (*inputs, *convolved)):
+        return Refusal("its inputs and weights are on several devices")
+    dtypes = {x.dtype for x in (*inputs, *convolved)}
+    autocast = _autocast_dtype(inputs[0]) if convolved else None
+    if not dtypes <= KERNEL_DTYPES or (len(dtypes) > 1 and not autocast):
+        return Refusal(f"its inputs and weights have the dtypes {sorted(map(str, dtypes))}")
     try:
-        shapes = shapes_of(plan, tuple(x.shape for x in inputs), tuple(weight.shape for weight in weights))
-        for step in plan.steps:
-            if isinstance(step, Pool) and Op.registry["pool"].kernels(inputs[0]) is None:
-                return None
-            if isinstance(step, Convolve):
-                for unit, output in zip(step.units, step.outputs, strict=True):
-                    if not check_block(units[unit].block, shapes[output], device):
-                        return None
-    except (TypeError, ValueError):
-        return None
-    return BoundPlan(plan, units, shapes, dtype, kernels, convolver_for(kernels))
+        shapes = _shapes(plan, params, inputs)
+    except ArgumentError as error:
+        return Refusal(str(error), is_invalid=not isinstance(error, NoKernelError))
+
+    arguments = {key: x for key, x in tensors.items() if key[0] in LEARNABLE}
+    arguments |= {step.result: x for step, x in zip(plan.inputs, inputs, strict=True)}
+    norm_acts = [*map(norm_act_of, params)]
+    if backend.cpu_conv:
+        kernels: Any = Recordable(backend.cpu_conv)
+        backend = backend._replace(kernels=kernels, cpu_conv=kernels)
+    return Schedule(
+        shapes,
+        autocast or dtypes.pop(),
+        device,
+        backend.kernels,
+        backends.available(backend),
+        list(tensors),
+        learned={key: (x.dtype, gradient_strides(x)) for key, x in arguments.items() if x.requires_grad},
+        updated=[(name, index) for name, index in tensors if name in RUNNING and norm_acts[index].training],
+        takes_statistics=any(args.training for args in norm_acts),
+        is_synchronized=any(args.is_synchronized for args in norm_acts),
+    )
+
+
+class NoKernelError(ArgumentError):
+    """Raised by a step's `size` for arguments that are valid, but that the kernels cannot take."""
+
+
+def _shapes(plan: Plan, params: Params, inputs: Sequence[Tensor]) -> dict[int, Shape]:
+    shapes: dict[int, Shape] = {}
+    for step in plan.steps:
+        sizes: set[Size] = set()
+        for source in step.sources:
+            images, _, height, width = shapes[source.tensor_id]
+            sizes.add((images, source.scale * height, source.scale * width))
+        if len(sizes) > 1:
+            raise ArgumentError(
+                f"feature maps of the sizes {sorted(sizes)} do not line up. "
+                "Make the images' sides multiples of the model's stride"
+            )
+        images, height, width = step.size(sizes.pop() if sizes else (0, 0, 0), plan, params, inputs)
+        shapes |= {output: (images, plan.channels[output], height, width) for output in step.outputs}
+    return shapes

@@ -1,83 +1,48 @@
-"""The forward pass of a plan in training.
+"""The forward pass of a plan in training, and what all the passes share.
 
-A convolution's output stays as it is, with its normalisation and activation pending, and whichever step
-reads it applies them on the way. So that output is all that the backward pass needs to have kept.
+A convolution's result stays as it is, with its BatchNorm and activation *pending*. Whichever step reads it
+applies them on the way. So that result is all that the backward pass needs to have kept.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..conv import operands as maps
-from ..kernels.convolver import Operand, OutputGroup
-from ..runtime.normalization import for_kernels
-from ..runtime.pooling import empty_positions
-from ..runtime.sync_batch_norm import MEASURE_ONLY, all_reduce_statistics
+from ..kernels.convolver import Operand, split_channels
 from .bind import BoundPlan
-from .ir import Convolve, Input, Pool, Step
-from .params import merged
+from .ir import Key, Source, Step
 
 
-class Kept(NamedTuple):
-    """What a step keeps for the backward pass."""
+class Pass:
+    """Runs some steps. They find every tensor in `tensors`, and only their other settings in `params`."""
 
-    out: Tensor | None = None
-    joined: Tensor | None = None
-    rest: Sequence[Tensor | None] = ()
-    """A pool's positions; or each unit's four tensors of normalisation, and then the weights."""
+    def __init__(self, bound: BoundPlan, tensors: dict[Key, Tensor]) -> None:
+        self.plan, self.params, self.schedule = bound.plan, bound.params, bound.schedule
+        self.kernels, self.tensors = bound.schedule.kernels, tensors
+
+    def result(self, step: Step) -> Tensor:
+        return self.tensors[step.result]
+
+    def pieces(self, step: Step, result: Tensor) -> Sequence[Tensor]:
+        """A view of `result` for each of the step's outputs."""
+        return split_channels(result, self.plan.widths(step.outputs))
+
+    def operand(self, source: Source) -> Operand:
+        step = self.plan.producers[source.tensor_id]
+        x = self.pieces(step, self.result(step))[step.outputs.index(source.tensor_id)]
+        return Operand(x, step.pending(self, source.tensor_id), source.scale)
+
+    def operands(self, step: Step) -> list[Operand]:
+        return [*map(self.operand, step.sources)]
+
+    def joined(self, step: Step) -> Tensor:
+        """The step's sources as one finished map, which is a copy only if it has to be."""
+        return maps.joined(self.kernels, self.operands(step))
 
 
-class Forward:
-    """With `recompute`, nothing is kept that can be had again from the convolutions' outputs."""
-
-    def __init__(self, job: BoundPlan, recompute: bool) -> None:
-        self.job, self.recompute = job, recompute
-        self.held: dict[int, Operand] = {}
-        self.totals: dict[int, Tensor] = {}  # for each synchronised map, its values per channel on all ranks
-
-    def run(self, index: int, tensors: Sequence[Any]) -> Kept:
-        """`tensors` are the step's input, or its units' parameters."""
-        step: Step = self.job.plan.steps[index]
-        operands = [Operand(*self.held[map][:2], scale) for map, scale in step.sources]
-        if isinstance(step, Convolve):
-            kept = self._convolve(step, operands)
-        elif isinstance(step, Input):
-            kept = Kept(out := self.job.admit(tensors[0]))
-            self.held[step.outputs[0]] = Operand(out)
-        else:
-            positions = empty_positions(operands[0].x, len(step.sizes)) if isinstance(step, Pool) else None
-            out = self.job.derive(step, operands, positions)
-            self.held[step.outputs[0]] = Operand(out)
-            kept = Kept(None if self.recompute else out, None, [positions])
-        for map in self.job.plan.last_reads[index]:
-            del self.held[map]
-        return kept
-
-    def _convolve(self, step: Convolve, operands: list[Operand]) -> Kept:
-        job, device = self.job, operands[0].x.device
-        units = [job.units[unit] for unit in step.units]
-        weights = [unit.weight for unit in units]
-        weight = merged(weights, job.dtype)
-        shares = [
-            OutputGroup(own.shape[0], *for_kernels(block, own.shape[0], device, True)) for own, block in units
-        ]
-        group = units[0].block.process_group if units[0].block.training else None
-        measured = shares if group is None else [shares[0]._replace(running=MEASURE_ONLY)]
-        convolved, joined = job.convolver.convolve_with_stats(operands, weight, step.geometry, measured)
-        if group is not None:
-            self.totals[step.outputs[0]] = all_reduce_statistics(convolved, *shares[0][1:], group)
-
-        parts = maps.split(convolved, [share.channels for share in shares])
-        for map, part, share in zip(step.outputs, parts, shares, strict=True):
-            self.held[map] = Operand(part, share.norm)
-        if joined is not None and len(operands) == operands[0].scale == 1:
-            self.held[step.sources[0].map] = Operand(joined)  # its later readers need not activate it again
-        needs_joined = not self.recompute and any(own.requires_grad for own in weights)
-        rest = [tensor for share in shares for tensor in share.norm[:4]]
-        rest += weights if weights[0].dtype == job.dtype else [weight]
-        return Kept(convolved, joined if needs_joined else None, rest)
-
-    def take(self, map: int) -> Tensor:
-        """An output of the plan, as a tensor of its own."""
-        return maps.dense(self.held.pop(map).x).detach()
+class Forward(Pass):
+    def operand(self, source: Source) -> Operand:
+        """If a back end has already written a tensor out activated, later readers use that."""
+        activated = self.tensors.get(("activated", source.tensor_id))
+        return super().operand(source) if activated is None else Operand(activated, None, source.scale)

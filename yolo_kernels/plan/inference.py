@@ -1,103 +1,56 @@
 """Runs a plan with constant statistics and no gradients. Each convolution writes finished values."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..conv import operands as maps
-from ..kernels.arguments import Normalization
-from ..kernels.convolver import Operand, Result, new_map
-from ..runtime.normalization import for_kernels
+from ..kernels.convolver import Operand, new_map, split_channels
 from .bind import BoundPlan
-from .ir import Add, Convolve, Input, Plan, Source
-from .params import merged
+from .forward import Pass
+from .ir import Key, Source, Step
 
 
-class Placement(NamedTuple):
-    """How a plan's maps share memory in inference."""
+class Inference(Pass):
+    """`buffers` is the result of `fusion.shared_buffers`."""
 
-    plan: Plan
-    """Without the sums that a convolution makes itself, as one that reads its residual after its sources."""
-    residuals: frozenset[int]
-    """The outputs of those convolutions."""
-    groups: dict[int, tuple[int, ...]]
-    """The maps that are slices of a concatenation, each with all of its slices."""
+    def __init__(
+        self, bound: BoundPlan, tensors: dict[Key, Tensor], buffers: dict[int, tuple[Source, ...]]
+    ) -> None:
+        super().__init__(bound, tensors)
+        self.values: dict[int, Tensor] = {}
+        self.buffers = buffers
+        self._concatenations: dict[tuple[Source, ...], Tensor] = {}
 
+    def run(self) -> dict[Key, Tensor]:
+        """The plan's outputs."""
+        for step in self.plan.steps:
+            step.infer(self)
+            for tensor_id in step.reads:
+                if self.plan.readers[tensor_id][-1] is step:
+                    self.values.pop(tensor_id, None)
+        return {step.result: self.values[step.outputs[0]] for step in self.plan.outputs}
 
-class Weights(NamedTuple):
-    """What a convolution step needs of its units."""
+    def operand(self, source: Source) -> Operand:
+        return Operand(self.values[source.tensor_id], None, source.scale)
 
-    weight: Tensor
-    norms: list[Normalization]
+    def operands(self, step: Step) -> list[Operand]:
+        if step.concatenates and step.sources in self._concatenations:
+            return [Operand(self._concatenations.pop(step.sources))]
+        return super().operands(step)
 
+    def finish(self, step: Step, result: Tensor) -> None:
+        self.values.update(zip(step.outputs, self.pieces(step, result), strict=True))
 
-@functools.lru_cache(256)
-def place(plan: Plan) -> Placement:
-    steps, residuals = dict(enumerate(plan.steps)), set()
-    for index, step in enumerate(plan.steps):
-        if isinstance(step, Add):
-            residual, last = step.sources
-            at = plan.producers[last.map]
-            producer = plan.steps[at]
-            is_private = producer.outputs == (last.map,) and plan.readers[last.map] == [index]
-            if isinstance(producer, Convolve) and is_private and plan.producers[residual.map] < at:
-                steps[at] = producer._replace(sources=(*producer.sources, residual), outputs=step.outputs)
-                residuals.add(step.outputs[0])
-                del steps[index]
-    plan = Plan(tuple(steps.values()))
-
-    groups: dict[int, tuple[int, ...]] = {}
-    free = {map for step in plan.steps if isinstance(step, Convolve) for map in step.outputs}
-    for step in plan.steps:
-        if isinstance(step, Convolve):
-            sources = step.sources[:-1] if step.outputs[0] in residuals else step.sources
-            if len(sources) > 1 and all(scale == 1 and map in free for map, scale in sources):
-                group = tuple(source.map for source in sources)
-                groups |= dict.fromkeys(group, group)
-                free -= set(group)
-    return Placement(plan, frozenset(residuals), groups)
-
-
-def weights_of(job: BoundPlan, step: Convolve) -> Weights:
-    units = [job.units[unit] for unit in step.units]
-    norms = [for_kernels(block, weight.shape[0], weight.device)[0] for weight, block in units]
-    return Weights(merged([unit.weight for unit in units], job.dtype), norms)
-
-
-def infer(
-    job: BoundPlan, inputs: Sequence[Tensor], weights: Callable[[BoundPlan, Convolve], Weights] = weights_of
-) -> list[Tensor]:
-    plan, residuals, groups = place(job.plan)
-    held: dict[int, Tensor] = {}
-    concatenations: dict[tuple[Source, ...], Tensor] = {}
-
-    def destination(map: int, like: Tensor) -> Tensor:
-        if map not in groups:
-            held[map] = new_map(like, job.shapes[map])
-        elif map not in held:
-            group = groups[map]
-            widths, (images, _, *size) = [job.shapes[member][1] for member in group], job.shapes[map]
-            whole = new_map(like, (images, sum(widths), *size))
-            held.update(zip(group, maps.split(whole, widths), strict=True))
-            concatenations[tuple(Source(member) for member in group)] = whole
-        return held[map]
-
-    for step, finished in zip(plan.steps, plan.last_reads, strict=True):
-        operands = [Operand(held[map], None, scale) for map, scale in step.sources]
-        if isinstance(step, Input):
-            held[step.outputs[0]] = job.admit(inputs[step.position])
-        elif isinstance(step, Convolve):
-            residual = operands.pop().x if step.outputs[0] in residuals else None
-            if step.sources[: len(operands)] in concatenations:
-                operands = [Operand(concatenations.pop(step.sources[: len(operands)]))]
-            weight, norms = weights(job, step)
-            outs = [destination(map, operands[0].x) for map in step.outputs]
-            results = [Result(out, norm, residual) for out, norm in zip(outs, norms, strict=True)]
-            job.convolver.convolve(operands, weight, step.geometry, results)
-        else:
-            held[step.outputs[0]] = job.derive(step, operands)
-        for map in finished:
-            del held[map]
-    return [maps.dense(held[map]) for map in plan.outputs]
+    def destinations(self, step: Step, like: Tensor) -> Sequence[Tensor]:
+        """Where a step is to write each of its outputs."""
+        for tensor_id in step.outputs:
+            shape = self.schedule.shapes[tensor_id]
+            if tensor_id not in self.buffers:
+                self.values[tensor_id] = new_map(like, shape)
+            elif tensor_id not in self.values:
+                sources, (images, _, height, width) = self.buffers[tensor_id], shape
+                widths = [source.channels for source in sources]
+                whole = self._concatenations[sources] = new_map(like, (images, sum(widths), height, width))
+                members = (source.tensor_id for source in sources)
+                self.values.update(zip(members, split_channels(whole, widths), strict=True))
+        return [self.values[tensor_id] for tensor_id in step.outputs]

@@ -1,199 +1,171 @@
-"""A network as a list of steps over numbered maps, whatever its input size and its weights.
+"""A network as a list of steps over numbered tensors, whatever its input size and its weights.
 
-Concatenation and upsampling are not steps: they are part of how a step reads its input.
+Concatenation, channel slices and upsampling are not steps. They are part of how a step reads its input: the
+neck's `cat([upsample(a), b])` is the two sources `(a, scale 2), (b, scale 1)`.
 """
 
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from __future__ import annotations
 
-from ..kernels.convolver import Geometry
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from ..kernels.arguments import Normalization
+
+if TYPE_CHECKING:
+    from .backward import Backward
+    from .bind import BoundPlan
+    from .forward import Forward, Pass
+    from .inference import Inference
+    from .native import NativeBuilder
+    from .params import Params
+    from .reference import Reference
 
 Shape = tuple[int, ...]
+Size = tuple[int, int, int]
+"""Images, height and width."""
+
+Key = tuple[str, Any]
+"""Names a tensor while a plan runs. ("weight", 3) is of `params[3]`, and ("gradient", 7) of tensor 7."""
 
 
 class Source(NamedTuple):
-    map: int
+    """The channels from `start` to `stop` of a tensor, upsampled by `scale`.
+
+    A finished plan is split wherever a range ends (see builder.py), so there each source is a whole tensor.
+    """
+
+    tensor_id: int
+    start: int
+    stop: int
     scale: int = 1
 
-
-Value = tuple[Source, ...]
-"""Maps, each enlarged by its scale, side by side along the channels."""
-
-
-class Input(NamedTuple):
-    sources: tuple[()]
-    outputs: tuple[int]
-    position: int
+    @property
+    def channels(self) -> int:
+        return self.stop - self.start
 
 
-class Convolve(NamedTuple):
-    """Convolution, normalisation and activation, with one output per unit of weights."""
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One kind of step is one subclass, in steps/, which holds all its rules.
 
-    sources: Value
+    A step reads `sources` and computes one channels-last map, its *result*. `outputs` numbers the consecutive
+    channel ranges of the result that other steps read. A kind without weights needs only `compute`,
+    `backward` and `reference`.
+    """
+
+    sources: tuple[Source, ...]
     outputs: tuple[int, ...]
-    geometry: Geometry
-    units: tuple[int, ...]
+
+    concatenates: ClassVar[bool] = True
+    """Whether it reads its sources as one concatenation. Otherwise it combines them channel by channel."""
+    is_recomputable: ClassVar[bool] = True
+    """Whether the backward pass may call `compute` again, in place of keeping the result."""
+
+    # Structure.
+
+    @property
+    def result(self) -> Key:
+        return "result", self.outputs[0]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return tuple(source.tensor_id for source in self.sources)
+
+    def split(self, sources: Sequence[Sequence[Source]], outputs: Sequence[Sequence[int]]) -> list[Step]:
+        """The steps that replace this one once each source and output has become a list of pieces."""
+        return [replace(self, sources=_flat(sources), outputs=_flat(outputs))]
+
+    def size(self, size: Size, plan: Plan, params: Params, inputs: Sequence[Tensor]) -> Size:
+        """The result's size, given the sources'. Raises an `ArgumentError` if the kernels cannot take it."""
+        return size
+
+    # Training.
+
+    def compute(self, run: Pass) -> Tensor:
+        """The result, from `run.operands(self)`."""
+        raise NotImplementedError
+
+    def forward(self, run: Forward) -> None:
+        run.tensors[self.result] = self.compute(run)
+
+    def pending(self, run: Pass, tensor_id: int) -> Normalization | None:
+        """What a reader must still apply to an output after `forward`."""
+        return None
+
+    def wants_sums(self, run: Backward, tensor_id: int) -> bool:
+        """Whether `backward` needs the two sums of an output's pending BatchNorm."""
+        return False
+
+    def backward(self, run: Backward) -> None:
+        """Take the outputs' gradients from `run`, and give it those of the sources and the arguments."""
+        raise NotImplementedError
+
+    def arguments(self, tensor_id: int) -> Iterable[Key]:
+        """The caller's tensors that an output directly depends on, and that may need gradients."""
+        return ()
+
+    def operand_keys(self, tensor_id: int) -> Iterable[Key]:
+        """What a reader of an output needs besides the result."""
+        return ()
+
+    def saves(self, bound: BoundPlan, recompute: bool) -> tuple[Iterable[Key], Iterable[int]]:
+        """What `backward` needs: tensors by their keys, and the plan's tensors that it reads as operands."""
+        return (), ()
+
+    def stock_saves_input(self, params: Params) -> bool:
+        """Whether PyTorch's own operator keeps its input for backward, so that no caller can change it."""
+        return False
+
+    # The other ways to run.
+
+    def infer(self, run: Inference) -> None:
+        run.finish(self, self.compute(run))
+
+    def reference(self, run: Reference) -> Tensor | Sequence[Tensor]:
+        """The result, or each of the outputs, in plain and differentiable PyTorch."""
+        raise NotImplementedError
+
+    def emit(self, native: NativeBuilder) -> bool:
+        """Add this step to a frozen network's one native call, or return False if it has no native form."""
+        return False
 
 
-class Add(NamedTuple):
-    """The sum of two sources, neither enlarged."""
-
-    sources: Value
-    outputs: tuple[int]
-
-
-class Pool(NamedTuple):
-    """One source, not enlarged, and its max-pools."""
-
-    sources: Value
-    outputs: tuple[int]
-    sizes: tuple[int, ...]
-    chained: bool
-
-
-class Join(NamedTuple):
-    """Writes a value out as one map."""
-
-    sources: Value
-    outputs: tuple[int]
-
-
-class Output(Join):
-    """A `Join` whose map is returned."""
-
-
-Step = Input | Convolve | Add | Pool | Join
+def _flat(lists: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
+    return tuple(item for items in lists for item in items)
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     steps: tuple[Step, ...]
+    channels: tuple[int, ...]
+    """Of each tensor."""
+    inputs: tuple[Step, ...]
+    outputs: tuple[Step, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.steps, self.channels, self.inputs, self.outputs)
 
     @functools.cached_property
-    def outputs(self) -> list[int]:
-        return [step.outputs[0] for step in self.steps if isinstance(step, Output)]
+    def producers(self) -> dict[int, Step]:
+        return {tensor_id: step for step in self.steps for tensor_id in step.outputs}
 
     @functools.cached_property
-    def readers(self) -> dict[int, list[int]]:
-        """The steps that read each map, in order."""
-        readers: dict[int, list[int]] = {map: [] for map in self.producers}
-        for index, step in enumerate(self.steps):
-            for source in step.sources:
-                readers[source.map].append(index)
+    def readers(self) -> dict[int, list[Step]]:
+        """The steps that read each tensor, in order."""
+        readers: dict[int, list[Step]] = {tensor_id: [] for tensor_id in self.producers}
+        for step in self.steps:
+            for tensor_id in step.reads:
+                readers[tensor_id].append(step)
         return readers
 
     @functools.cached_property
-    def producers(self) -> dict[int, int]:
-        return {map: index for index, step in enumerate(self.steps) for map in step.outputs}
+    def cache(self) -> dict[Any, Any]:
+        """For what the passes work out about this plan. It holds no tensor."""
+        return {}
 
-    @functools.cached_property
-    def last_reads(self) -> list[set[int]]:
-        """For each step, the maps that no later one reads."""
-        return [
-            {source.map for source in step.sources if self.readers[source.map][-1] == index}
-            for index, step in enumerate(self.steps)
-        ]
-
-
-def _convolved_shape(shape: Shape, weight: Shape, geometry: Geometry) -> Shape:
-    images, channels, *sides = shape
-    outputs, inputs, *kernel = weight
-    if inputs * geometry.groups != channels:
-        raise ValueError(f"a convolution takes {inputs * geometry.groups} channels, not {channels}")
-    size = geometry.output_size(*sides)
-    if tuple(kernel) != geometry.kernel or outputs % geometry.groups or min(*size, outputs) < 1:
-        raise ValueError(f"a weight of the shape {tuple(weight)} does not fit a map of the shape {shape}")
-    return images, outputs, *size
-
-
-@functools.lru_cache(256)
-def shapes_of(plan: Plan, inputs: tuple[Shape, ...], weights: tuple[Shape, ...]) -> dict[int, Shape]:
-    """Every map's shape, from those of the inputs and of each unit's weight. Raises if they do not fit."""
-    shapes: dict[int, Shape] = {}
-    for step in plan.steps:
-        if isinstance(step, Input):
-            shapes[step.outputs[0]] = tuple(inputs[step.position])
-            continue
-        parts = [
-            (*shapes[map][:2], *(scale * side for side in shapes[map][2:])) for map, scale in step.sources
-        ]
-        images, channels, *sides = parts[0]
-        if len({part if isinstance(step, Add) else (part[0], *part[2:]) for part in parts}) > 1:
-            raise ValueError(
-                f"maps of the shapes {parts} do not line up. "
-                "Make the images' sides multiples of the model's stride"
-            )
-        if not isinstance(step, Add):
-            channels = sum(part[1] for part in parts) * (1 + len(step.sizes) if isinstance(step, Pool) else 1)
-        shape = images, channels, *sides
-        if isinstance(step, Convolve):
-            for output, unit in zip(step.outputs, step.units, strict=True):
-                shapes[output] = _convolved_shape(shape, weights[unit], step.geometry)
-        else:
-            shapes[step.outputs[0]] = shape
-    return shapes
-
-
-@dataclass
-class Builder:
-    """Makes a plan, one operation at a time."""
-
-    steps: list[Step] = field(default_factory=list)
-    inputs: int = 0
-    maps: int = 0
-    units: int = 0
-    _unmerged: dict[tuple[Value, Geometry], int] = field(default_factory=dict)
-
-    def copy(self) -> "Builder":
-        return replace(self, steps=self.steps.copy(), _unmerged=self._unmerged.copy())
-
-    def input(self) -> Value:
-        self.inputs += 1
-        return self._append(Input((), self._new_map(), self.inputs - 1))
-
-    def convolve(self, value: Value, geometry: Geometry, may_merge: bool = True) -> Value:
-        """Takes the next unit of weights. Two convolutions of one value become one step."""
-        if len({source.map for source in value}) < len(value):
-            value = self._join(value)  # a convolution makes one gradient per map
-        self.units += 1
-        step = Convolve(value, self._new_map(), geometry, (self.units - 1,))
-        if may_merge and geometry.groups == 1:
-            if (index := self._unmerged.pop((value, geometry), None)) is not None:
-                first = self.steps[index]
-                assert isinstance(first, Convolve)
-                self.steps[index] = Convolve(
-                    value, first.outputs + step.outputs, geometry, first.units + step.units
-                )
-                return (Source(step.outputs[0]),)
-            self._unmerged[value, geometry] = len(self.steps)
-        return self._append(step)
-
-    def add(self, first: Value, second: Value) -> Value:
-        """The later map comes second."""
-        return self._append(Add(tuple(sorted(self._single(first) + self._single(second))), self._new_map()))
-
-    def pool(self, value: Value, sizes: tuple[int, ...], chained: bool) -> Value:
-        return self._append(Pool(self._single(value), self._new_map(), sizes, chained))
-
-    @staticmethod
-    def upsample(value: Value, scale: int) -> Value:
-        return tuple(Source(source.map, source.scale * scale) for source in value)
-
-    def finish(self, values: Sequence[Value]) -> Plan:
-        return Plan((*self.steps, *(Output(value, self._new_map()) for value in values)))
-
-    def _single(self, value: Value) -> Value:
-        return value if len(value) == value[0].scale == 1 else self._join(value)
-
-    def _join(self, value: Value) -> Value:
-        return self._append(Join(value, self._new_map()))
-
-    def _append(self, step: Step) -> Value:
-        self.steps.append(step)
-        return (Source(step.outputs[0]),)
-
-    def _new_map(self) -> tuple[int]:
-        self.maps += 1
-        return (self.maps - 1,)
+    def widths(self, tensor_ids: Iterable[int]) -> list[int]:
+        return [self.channels[tensor_id] for tensor_id in tensor_ids]

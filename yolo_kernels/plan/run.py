@@ -1,5 +1,6 @@
-"""Picks how to run a job."""
+"""Runs a bound plan."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,13 +8,29 @@ from torch import Tensor
 
 from .autograd import train
 from .bind import BoundPlan
-from .inference import infer
+from .fusion import fuse_residuals, shared_buffers
+from .inference import Inference
+from .ir import Key
+from .replay import Replayer
+from .steps import admit
 
 
-def run(job: BoundPlan, inputs: Sequence[Tensor], recompute: bool = False) -> list[Tensor]:
-    """The plan's outputs, dense and channels-last."""
-    tensors = (*inputs, *(tensor for unit in job.units for tensor in unit.parameters))
-    needs_gradients = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    if needs_gradients or any(unit.block.training for unit in job.units):
-        return train(job, inputs, recompute)
-    return infer(job, inputs)
+def run(bound: BoundPlan, inputs: Sequence[Tensor], recompute: bool = False) -> list[Tensor]:
+    """The plan's outputs: dense, channels-last, and sharing no memory with each other or the inputs.
+
+    With `recompute`, nothing is saved that can be computed again from the convolutions' results.
+    """
+    schedule = bound.schedule
+    schedule.runs += 1
+    if schedule.takes_statistics or (schedule.learned and torch.is_grad_enabled()):
+        return train(bound, inputs, recompute)
+    if Inference not in schedule.cache:
+        schedule.cache[Inference] = Replayer(schedule.device)
+    tensors = bound.tensors | admit(bound, inputs)
+    return [*schedule.cache[Inference]((), functools.partial(infer, bound), tensors).values()]
+
+
+def infer(bound: BoundPlan, tensors: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    """The outputs in order, from the weights and the admitted inputs."""
+    plan = fuse_residuals(bound.plan)
+    return Inference(bound._replace(plan=plan), tensors.copy(), shared_buffers(plan)).run()

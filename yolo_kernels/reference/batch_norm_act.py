@@ -5,14 +5,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .synchronization import pool_statistics, update_running
+from .synchronization import all_reduce_moments, update_running
 
-ACTIVATIONS = ("none", "silu", "relu", "leaky_relu", "hardswish")
+ACTIVATIONS = ("none", "silu", "relu", "leaky_relu", "hardswish", "mish", "relu6", "gelu", "gelu_tanh")
 
 
 def activate(z: Tensor, act: str, negative_slope: float) -> Tensor:
     if act == "leaky_relu":
         return F.leaky_relu(z, negative_slope)
+    if act == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
     return z if act == "none" else getattr(F, act)(z)
 
 
@@ -36,13 +38,13 @@ def batch_norm_act(
     num_batches_tracked: Tensor | None = None,
     process_group: Any = None,
 ) -> Tensor:
-    """With no statistics to normalise by, the block is folded: only `weight` and `bias` apply."""
+    """Without `training` or running statistics nothing is normalised, and only `weight` and `bias` apply."""
     if training and process_group is not None:
         wide, count = x.double(), x.shape[0] * x.shape[2] * x.shape[3]
         own_mean = wide.sum((0, 2, 3)) / max(1, count)
         own_variance = (wide - own_mean[:, None, None]).square().sum((0, 2, 3)) / max(1, count)
-        _, mean, variance = pooled = pool_statistics(count, own_mean, own_variance, process_group)
-        update_running(running_mean, running_var, pooled, momentum)
+        _, mean, variance = moments = all_reduce_moments(count, own_mean, own_variance, process_group)
+        update_running(running_mean, running_var, moments, momentum)
         z = _affine((wide - mean[:, None, None]) * (variance[:, None, None] + eps).rsqrt(), weight, bias).to(
             x.dtype
         )

@@ -19,8 +19,10 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradient, ctx.group), None
 
 
-def pool_statistics(count: int, mean: Tensor, variance: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Every rank's count, mean and biased variance as one. In float64, the raw moments do not cancel."""
+def all_reduce_moments(
+    count: int, mean: Tensor, variance: Tensor, group: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and biased variance over all ranks. Raw moments are summed, so it takes float64."""
     mean = mean.double()
     moments = count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean])
     total, first, second = _SumOverRanks.apply(moments, group)
@@ -32,10 +34,10 @@ def pool_statistics(count: int, mean: Tensor, variance: Tensor, group: Any) -> t
 def update_running(
     running_mean: Tensor | None,
     running_var: Tensor | None,
-    pooled: tuple[Tensor, Tensor, Tensor],
+    moments: tuple[Tensor, Tensor, Tensor],
     momentum: float,
 ) -> None:
     if running_mean is not None and running_var is not None:
-        count, mean, variance = pooled
+        count, mean, variance = moments
         running_mean.lerp_(mean.to(running_mean.dtype), momentum)
         running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)

@@ -1,4 +1,4 @@
-"""The arguments of a normalisation and its activation: their checks, and their form for the kernels."""
+"""The arguments of a BatchNorm and its activation: their checks, and their form for the kernels."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,82 +6,92 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.arguments import Normalization, RunningStatistics
+from ..kernels.allocation import empty
+from ..kernels.arguments import Normalization
 from ..reference.batch_norm_act import ACTIVATIONS
-from .checks import check_floating, index_of
+from .checks import ArgumentError, check_floating, index_of
 from .dispatch import KERNEL_DTYPES
 
 
 class NormActArgs(NamedTuple):
-    """The arguments that follow `x`, in the reference's order."""
+    """The arguments that follow `x` in the reference's `batch_norm_act`. The defaults change nothing."""
 
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    training: bool
-    momentum: float
-    eps: float
-    act: str
-    negative_slope: float
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.0
+    eps: float = 0.0
+    act: str = "none"
+    negative_slope: float = 0.0
     residual: Tensor | None = None
     num_batches_tracked: Tensor | None = None
     process_group: Any = None
 
+    @property
+    def normalizes(self) -> bool:
+        return self.training or self.running_mean is not None
 
-def check_block(block: NormActArgs, shape: Sequence[int], device: torch.device) -> bool:
-    """Raise on arguments that do not suit a map. Return whether the kernels can read all the good ones."""
-    index_of("act", block.act, ACTIVATIONS)
-    per_channel, readable = shape[1:2], True
-    for name, tensor in zip(NormActArgs._fields, block[:4], strict=False):
-        if tensor is not None:
-            if not (isinstance(tensor, Tensor) and tensor.dtype in KERNEL_DTYPES and tensor.device == device):
-                check_floating(name, tensor, device)
-                readable = False
-            if tensor.shape != per_channel:
-                raise ValueError(f"{name} must have the shape ({shape[1]},), not {tuple(tensor.shape)}")
-            readable = readable and tensor.is_contiguous()
-    if (block.running_mean is None) != (block.running_var is None):
-        raise ValueError("running_mean and running_var must be given together")
-    if block.residual is not None:
-        check_floating("residual", block.residual, device)
-        if block.residual.shape != shape:
-            raise ValueError(
-                f"residual must have the shape {tuple(shape)}, not {tuple(block.residual.shape)}"
+    @property
+    def is_linear(self) -> bool:
+        """Whether it at most adds a bias. Its backward pass then does not need its input."""
+        return self.act == "none" and self.weight is None and not self.normalizes
+
+    @property
+    def is_synchronized(self) -> bool:
+        return self.training and self.process_group is not None
+
+    def for_kernels(
+        self, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None
+    ) -> Normalization:
+        """These settings, with the vectors that a kernel is to use."""
+        activation = ACTIVATIONS.index(self.act)
+        return Normalization(weight, bias, mean, variance, self.eps, activation, self.negative_slope)
+
+
+def check_vector(name: str, vector: Any, channels: int, device: torch.device) -> bool:
+    """Raise unless it is None or has one float per channel. Return whether the kernels can read it."""
+    if vector is None:
+        return True
+    check_floating(name, vector, device)
+    if vector.shape != (channels,):
+        raise ArgumentError(f"{name} must have the shape ({channels},), not {tuple(vector.shape)}")
+    return vector.dtype in KERNEL_DTYPES and vector.is_contiguous()
+
+
+def check_norm_act(args: NormActArgs, shape: Sequence[int], device: torch.device) -> bool:
+    """Raise on arguments that do not suit an input of `shape`. Return whether the kernels can read them."""
+    index_of("act", args.act, ACTIVATIONS)
+    images, channels, height, width = shape
+    readable = [
+        check_vector(name, getattr(args, name), channels, device)
+        for name in ("running_mean", "running_var", "weight", "bias")
+    ]
+    if (args.running_mean is None) != (args.running_var is None):
+        raise ArgumentError("running_mean and running_var must be given together")
+    if args.residual is not None:
+        check_floating("residual", args.residual, device)
+        if args.residual.shape != shape:
+            raise ArgumentError(
+                f"residual must have the shape {tuple(shape)}, not {tuple(args.residual.shape)}"
             )
-    counter = block.num_batches_tracked
+    counter = args.num_batches_tracked
     if counter is not None and (
         counter.dtype != torch.int64 or counter.numel() != 1 or counter.device != device
     ):
-        raise ValueError(f"num_batches_tracked must be one int64 on {device}")
-    if block.training and block.process_group is None and shape[0] * shape[2] * shape[3] == 1:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
-    if not block.eps >= 0:
-        raise ValueError(f"eps must not be negative, but is {block.eps}")
-    return readable
-
-
-def for_kernels(
-    block: NormActArgs, channels: int, device: torch.device, for_backward: bool = False
-) -> tuple[Normalization, RunningStatistics | None]:
-    """In training, the normalisation's mean and variance are new, for a kernel to fill."""
-    mean, variance, weight, bias, training, momentum, eps, act, negative_slope, _, counter, _ = block
-    running = None
-    if training:
-        running = RunningStatistics(mean, variance, counter, momentum)
-        # Autograd cannot see a kernel's writes.
-        torch._C._increment_version([tensor for tensor in running[:3] if tensor is not None])
-        mean = torch.empty(channels, dtype=torch.float32, device=device)
-        variance = torch.empty_like(mean)
-    elif for_backward and mean is not None and variance is not None:
-        mean, variance = mean.clone(), variance.clone()  # a training call may move them before backward
-    return Normalization(weight, bias, mean, variance, eps, ACTIVATIONS.index(act), negative_slope), running
+        raise ArgumentError(f"num_batches_tracked must be one int64 on {device}")
+    if args.training and args.process_group is None and images * height * width == 1:
+        raise ArgumentError(f"Expected more than 1 value per channel when training, got input size {shape}")
+    if not args.eps >= 0:
+        raise ArgumentError(f"eps must not be negative, but is {args.eps}")
+    return all(readable)
 
 
 def empty_sums(x: Tensor) -> tuple[Tensor, Tensor]:
-    """For the gradients of the weight and bias that normalise `x`."""
-    grad_weight = x.new_empty(x.shape[1], dtype=torch.float32)
-    return grad_weight, torch.empty_like(grad_weight)
+    """Two float32 vectors, for the gradients of the weight and bias that normalise `x`."""
+    shape = (x.shape[1],)
+    return empty(x, shape, torch.float32), empty(x, shape, torch.float32)
 
 
 def values_per_channel(x: Tensor) -> int:

@@ -1,28 +1,14 @@
-"""The calls of the pooling kernels, for the op and for a plan."""
-
-from typing import Any
+"""The buffer that the pooling kernels share between their passes, for the op and for plans alike."""
 
 import torch
 from torch import Tensor
 
+from ..kernels.allocation import empty
 from ..kernels.arguments import POOL_CHANNEL_BLOCK
-from .layout import conform, empty_map
 
 
 def empty_positions(x: Tensor, pools: int) -> Tensor:
+    """One byte per pooled value, which says where in its window the maximum was."""
     images, channels, height, width = x.shape
     padded = channels + -channels % POOL_CHANNEL_BLOCK
-    return x.new_empty(pools * images * padded * height * width, dtype=torch.uint8)
-
-
-def pooled(
-    x: Tensor,
-    positions: Tensor | None,
-    kernels: Any,
-    channels_last: bool,
-    sizes: tuple[int, ...],
-    chained: bool,
-) -> Tensor:
-    out = empty_map(x, x.shape[1] * (1 + len(sizes)), channels_last)
-    kernels.pool_forward(conform(x, channels_last), out, positions, channels_last, sizes, chained)
-    return out
+    return empty(x, (pools * images * padded * height * width,), torch.uint8)

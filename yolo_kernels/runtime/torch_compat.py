@@ -109,3 +109,11 @@ def route_to_pool_only_current_stream(index: int, pool: tuple[int, int]) -> None
     native._cuda_endAllocateToPool(index, pool)
     native._cuda_beginAllocateCurrentStreamToPool(index, pool)
     native._cuda_releasePool(index, pool)  # beginning took a second reference
+
+# Recording a pass for replay.
+disable_torch_functions = torch._C.DisableTorchFunction
+enable_torch_functions = torch._C._EnableTorchFunction
+raw_allocators = {  # as `devices.allocate`, on the current device
+    "cpu": torch._C._dynamo.guards._empty_strided_cpu,
+    "cuda": torch._C._dynamo.guards._empty_strided_cuda,
+}

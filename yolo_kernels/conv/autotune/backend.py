@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import compiler
+from ...kernels.convolver import ConvProblem
 from ...kernels.interfaces import TritonConvKernels
 from .calls import Backward, Call, Inference, Training
 from .trials import time_on_gpu
@@ -93,9 +94,14 @@ def settle(function: Callable[[], Result]) -> Result:
 class AutotunedConv:
     """Serves forward passes and their backward passes, under the settings that held when it was made."""
 
+    name = "Triton or cuDNN (autotuned)"
+
     def __init__(self, kernels: TritonConvKernels, tuner: Tuner | None = None) -> None:
         self.kernels, self.tuner, self.mode = kernels, tuner, current_mode()
         self._forward_is_final: dict[Hashable, bool] = {}  # of each layer's latest call
+
+    def supports(self, problem: ConvProblem) -> bool:
+        return True
 
     def choose(self, call: Call) -> Choice:
         global _provisional_calls
@@ -110,9 +116,9 @@ class AutotunedConv:
             _provisional_calls += 1
         return choice
 
-    def convolve(self, *arguments: Any) -> None:
+    def convolve(self, *arguments: Any) -> Tensor | None:
         call = Inference(*arguments)
-        call.run(self.kernels, self.choose(call).strategy)
+        return call.run(self.kernels, self.choose(call).strategy)
 
     def convolve_with_stats(self, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         call = Training(*arguments)

@@ -33,7 +33,7 @@ class Inference(NamedTuple):
     geometry: Geometry
     results: Sequence[Result]
 
-    def run(self, kernels: TritonConvKernels, candidate: Candidate) -> None:
+    def run(self, kernels: TritonConvKernels, candidate: Candidate) -> Tensor | None:
         if candidate is None:
             return AtenConv(kernels).convolve(*self)
         return kernels.convolve(*self, candidate)

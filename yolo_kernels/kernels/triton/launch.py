@@ -8,6 +8,7 @@ from triton.runtime.jit import JITFunction
 
 from .. import devices, rehearsal
 from ..compiler.variant import Variant
+from ..recording import recording
 
 PLANS = 4096  # per cache; a model has about 30 shapes per image size
 # Per thread, for the larger kernels. Left to itself, ptxas spills a few in order to fit one more block.
@@ -47,7 +48,14 @@ class Launch:
 
     def __call__(self, *pointers: Any) -> None:
         """The first pointer must be a tensor. Its device's current stream gets the kernel."""
-        devices.launch(self._run, pointers[0].device, pointers)
+        if listener := recording.get():
+            listener.launch(self, pointers)
+        else:
+            devices.launch(self._run, pointers[0].device, pointers)
+
+    @property
+    def is_interpreted(self) -> bool:
+        return not isinstance(self.kernel, JITFunction)
 
     def runner(self, *pointers: Any) -> Runner:
         """Compiles and loads the kernel for pointers like these: see `_addresses`. It launches nothing."""

@@ -1,0 +1,162 @@
+"""Runs a function once, and notes each allocation, kernel and PyTorch call with the tensors that it uses."""
+
+import contextlib
+import enum
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...kernels import devices
+from ...kernels.recording import recording
+from ...runtime.dispatch import TransparentMode
+from ...runtime.torch_compat import (
+    disable_torch_functions,
+    enable_torch_functions,
+    raw_allocators,
+    tree_leaves,
+    tree_map_only,
+)
+from ..ir import Key
+
+# The calls that may return something other than tensors. Any other, such as `item`, might read values.
+_METADATA = frozenset(
+    {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "is_floating_point", "numel"}
+    | {"size", "stride", "untyped_storage"}
+)
+_CONVERSIONS = frozenset({"contiguous", "to"})  # they did nothing if they returned their argument
+
+
+@dataclass(eq=False)
+class Variable:
+    """Stands for a tensor."""
+
+    address: int
+    """While it was recorded."""
+    owner: "Variable | None" = None
+    """The tensor that it is a view of."""
+
+
+class Kind(enum.Enum):
+    CALL = enum.auto()
+    VIEW = enum.auto()
+    """A call that has no effect, and is needed only if its result is."""
+    LAUNCH = enum.auto()
+    """A call that takes a stream, and addresses in place of tensors."""
+
+
+@dataclass
+class Operation:
+    kind: Kind
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any] = field(default_factory=dict)
+    results: Variable | list[Variable | None] | None = None
+
+
+class Recorder(TorchFunctionMode, TransparentMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: dict[Variable, Key] = {}
+        self.operations: list[Operation] = []
+        self.outputs: dict[Key, Variable] = {}
+        self.obstacle: str | None = None
+        """Why the recording cannot be replayed."""
+        # References are weak, so that recording takes no more memory than running does.
+        self._variables: dict[int, tuple[weakref.ref[Tensor], Variable]] = {}
+
+    def record(
+        self, function: Callable[[dict[Key, Tensor]], dict[Key, Tensor]], given: dict[Key, Tensor]
+    ) -> dict[Key, Tensor]:
+        """`function(given)`. It gets aliases, since two names may be one tensor now but not later."""
+        aliases = {key: x.detach() for key, x in given.items()}
+        self.inputs = {self._define(x): key for key, x in aliases.items()}
+        token = recording.set(self)
+        try:
+            with enable_torch_functions(), self:
+                made = function(aliases)
+        finally:
+            recording.reset(token)
+        self.outputs = self._symbolic(made)
+        return made
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, function.__name__
+        with disable_torch_functions():
+            result = function(*args, **kwargs)
+            if name in _METADATA and not isinstance(result, Tensor):
+                return result
+            results = result if isinstance(result, list | tuple) else [result]
+            if not all(own is None or isinstance(own, Tensor) for own in results):
+                self.obstacle = f"it calls {name}"
+            elif not (name in _CONVERSIONS and result is args[0]):
+                self._note(function, args, kwargs, result)
+        return result
+
+    def allocate(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        with self._suspended():
+            x = devices.allocate(shape, strides, dtype, device)
+            self._note(raw_allocators[device.type], (shape, strides, dtype), {}, x)
+        return x
+
+    def launch(self, launch: Any, pointers: tuple[Any, ...]) -> None:
+        with self._suspended():
+            launch(*pointers)
+            kind, function = (
+                (Kind.CALL, launch) if launch.is_interpreted else (Kind.LAUNCH, launch.runner(*pointers))
+            )
+            self.operations.append(Operation(kind, function, self._symbolic(pointers)))
+
+    def call(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        with self._suspended():
+            result = kernel(*arguments)
+            if result is None:  # the others are queries, such as the size of a packed weight
+                self.operations.append(Operation(Kind.CALL, kernel, self._symbolic(arguments)))
+        return result
+
+    @contextlib.contextmanager
+    def _suspended(self) -> Iterator[None]:
+        token = recording.set(None)
+        try:
+            with disable_torch_functions():
+                yield
+        finally:
+            recording.reset(token)
+
+    def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        operation = Operation(Kind.CALL, function, self._symbolic(tuple(args)), self._symbolic(kwargs))
+        self.operations.append(operation)
+        read = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        owners = {x.untyped_storage().data_ptr(): self._variable(x) for x in read}
+
+        def define(x: Tensor | None) -> Variable | None:
+            if x is None or any(x is own for own in read):  # an in-place call returns its argument
+                return None
+            owner = owners.get(x.untyped_storage().data_ptr())
+            return self._define(x, owner and (owner.owner or owner))
+
+        is_list = isinstance(result, list | tuple)
+        defined = [*map(define, result if is_list else [result])]
+        operation.results = defined if is_list else defined[0]
+        if defined and all(own and own.owner for own in defined):
+            operation.kind = Kind.VIEW
+
+    def _define(self, x: Tensor, owner: Variable | None = None) -> Variable:
+        variable = Variable(x.data_ptr(), owner)
+        self._variables[id(x)] = weakref.ref(x), variable
+        return variable
+
+    def _variable(self, x: Tensor) -> Variable:
+        if id(x) in self._variables and self._variables[id(x)][0]() is x:
+            return self._variables[id(x)][1]
+        self.obstacle = "it uses a tensor that it was not given and did not make"
+        return Variable(0)
+
+    def _symbolic(self, tree: Any) -> Any:
+        return tree_map_only(Tensor, self._variable, tree)

@@ -1,0 +1,118 @@
+"""A plan's inputs and outputs.
+
+The caller may change one in place after the forward pass wherever PyTorch would allow it. For example,
+`y = conv(cat([a, b])); a.relu_()` is legal, since PyTorch saves the concatenation. A plan saves `a` itself,
+so there it takes a copy.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...conv import operands as maps
+from ...kernels.allocation import empty
+from ...runtime.checks import ArgumentError
+from ...runtime.layout import conform, prefers_channels_last
+from ..backward import Backward
+from ..bind import BoundPlan
+from ..forward import Forward, Pass
+from ..gradient_layout import gradient_strides, laid_out
+from ..ir import Key, Plan, Size, Step
+from ..native import NativeBuilder
+from ..params import Params
+from ..reference import Reference
+from .join import Join
+
+
+def is_saved_by_stock(plan: Plan, params: Params, step: Step) -> bool:
+    """Whether PyTorch too would save the step's result, or a view of it, for the backward pass."""
+    return any(
+        reader.stock_saves_input(params)
+        and reader.reads == step.outputs[position : position + len(reader.reads)]
+        and all(source.scale == 1 for source in reader.sources)
+        for position, output in enumerate(step.outputs)
+        for reader in plan.readers[output]
+    )
+
+
+def admit(bound: BoundPlan, inputs: Sequence[Tensor], private: Collection[Step] = ()) -> dict[Key, Tensor]:
+    """The inputs in the plan's dtype and layout. Autograd sees any copy that this makes."""
+    admitted, dtype = {}, bound.schedule.dtype
+    for step, x in zip(bound.plan.inputs, inputs, strict=True):
+        is_ready = x.dtype == dtype and step not in private
+        admitted[step.result] = (
+            conform(x, True) if is_ready else empty(x, x.shape, dtype, channels_last=True).copy_(x)
+        )
+    return admitted
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Step):
+    """Its result is there from the start: see `admit`."""
+
+    position: int
+
+    is_recomputable = False
+
+    def size(self, size: Size, plan: Plan, params: Params, inputs: Sequence[Tensor]) -> Size:
+        images, channels, height, width = inputs[self.position].shape
+        if channels != (expected := sum(plan.widths(self.outputs))):
+            raise ArgumentError(f"input {self.position} must have {expected} channels, not {channels}")
+        return images, height, width
+
+    def compute(self, run: Pass) -> Tensor:
+        return run.tensors[self.result]
+
+    def arguments(self, tensor_id: int) -> Iterable[Key]:
+        return [self.result]
+
+    def saves(self, bound: BoundPlan, recompute: bool) -> tuple[Iterable[Key], Iterable[int]]:
+        return [self.result], ()
+
+    def backward(self, run: Backward) -> None:
+        x, (_, strides) = run.tensors[self.result], run.schedule.learned[self.result]
+        if not prefers_channels_last(x):  # the caller has changed its layout since the forward pass
+            strides = gradient_strides(x)
+        run.tensors["delivered", self.result] = laid_out(run.result_gradient(self), x.dtype, strides)
+
+    def reference(self, run: Reference) -> Tensor:
+        return run.tensors[self.result]
+
+    def emit(self, native: NativeBuilder) -> bool:
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class Output(Join):
+    position: int
+
+    def compute(self, run: Pass) -> Tensor:
+        """A result that nothing else shares is handed over, and anything else is written out."""
+        operands = run.operands(self)
+        x, tensor_id = maps.joined(run.kernels, operands), self.reads[0]
+        if x is not operands[0].x:
+            return x
+        is_whole = (
+            x.is_contiguous(memory_format=torch.channels_last) and x.untyped_storage().nbytes() == x.nbytes
+        )
+        is_first = next(step for step in run.plan.outputs if tensor_id in step.reads) is self
+        return (
+            x
+            if is_whole and is_first and run.plan.producers[tensor_id] not in run.plan.inputs
+            else maps.copied(x)
+        )
+
+    def forward(self, run: Forward) -> None:
+        x, tensor_id = self.compute(run), self.reads[0]
+        producer, readers = run.plan.producers[tensor_id], run.plan.readers[tensor_id]
+        is_shared = any(x is run.tensors.get(key) for key in (producer.result, ("activated", tensor_id)))
+        is_read = any(reader not in run.plan.outputs for reader in readers)
+        if is_shared and is_read and not is_saved_by_stock(run.plan, run.params, producer):
+            x = maps.copied(x)
+        run.tensors[self.result] = x
+
+    def emit(self, native: NativeBuilder) -> bool:
+        native.write(self.sources, native.views[self.outputs[0]])
+        return True
