@@ -164,7 +164,10 @@ def test_memory_goes_by_neither_the_logits_nor_the_padding_times_the_classes():
 def test_overflow_reaches_the_gradients(detection_device, value):
     inputs = head(detection_device, torch.float16)
     inputs[0][0][1, 3, 0, 0] = value
-    assert not any(x.isfinite().all() for x in run(inputs, torch.zeros(1, 6), scale=65536.0)[2:])
+    grad_x, grad_weight, grad_bias = run(inputs, torch.zeros(1, 6), scale=65536.0)[2:]
+    assert not grad_weight.isfinite().all()
+    # As in PyTorch, the gradient of an infinite logit is finite, and that of a NaN is NaN.
+    assert grad_x.isfinite().all() == grad_bias.isfinite().all() == (value == torch.inf)
 
 
 def test_autocast_and_half_precision_parameters(detection_device):
