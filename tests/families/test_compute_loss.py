@@ -89,6 +89,26 @@ def test_bad_models_and_logits():
         yk.ComputeLoss(model)
 
 
+@pytest.mark.parametrize("name", ["BCEcls", "BCEobj", "cp", "cn", "build_targets"])
+def test_upstreams_attributes_that_would_do_nothing_are_refused(name):
+    model = yk.models.build("yolov5n", nc=3)
+    with pytest.raises(AttributeError, match=f"`{name}` would have no effect"):
+        setattr(yk.ComputeLoss(model), name, 0.5)
+    with pytest.raises(AttributeError, match=f"`{name}` would have no effect"):
+        type("Mine", (yk.ComputeLoss,), {name: 0.5})(model)(predictions(model), random_targets(9, 3, 3))
+
+
+def test_upstreams_other_attributes_take_effect(upstream):
+    model = yk.models.build("yolov5n", nc=3)
+    levels, targets, results = predictions(model), random_targets(9, 3, 3), []
+    for criterion in (yk.ComputeLoss(model), upstream("utils.loss").ComputeLoss(model)):
+        criterion.anchors, criterion.gr = 2 * criterion.anchors, 1.5
+        criterion.balance, model.hyp["box"] = nn.Parameter(torch.ones(3)), nn.Parameter(torch.tensor(0.1))
+        loss, parts = criterion(levels, targets)
+        results.append([loss, parts, torch.autograd.grad(loss, [criterion.balance, model.hyp["box"]])])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=0)
+
+
 def coco_batch(folder, count, side):
     cv2 = pytest.importorskip("cv2")
     paths = sorted(folder.glob("images/train2017/*.jpg"))[:count]

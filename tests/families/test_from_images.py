@@ -91,6 +91,30 @@ def test_whatever_could_see_the_logits_gets_them(fused, change):
     assert not fused
 
 
+def test_a_call_of_ones_own_gets_the_logits(fused, monkeypatch):
+    def penalised(self, p, targets, stock=yk.ComputeLoss.__call__):
+        loss, parts = stock(self, p, targets)
+        return loss + p[0].square().mean(), parts
+
+    model, (images, targets) = yk.patch(yk.models.build(TINY_MODEL)), batch()
+    subclass = type("Mine", (yk.ComputeLoss,), {"__call__": penalised})(model)
+    expected = subclass(model(images), targets)
+    torch.testing.assert_close(subclass.from_images(model, images, targets), expected)
+    monkeypatch.setattr(yk.ComputeLoss, "__call__", penalised)
+    torch.testing.assert_close(yk.ComputeLoss(model).from_images(model, images, targets), expected)
+    assert not fused
+
+
+@pytest.mark.parametrize("setting", ["balance", "box"])
+def test_a_learnable_setting_gets_its_gradient(setting):
+    model, (images, targets) = yk.patch(yk.models.build(TINY_MODEL)), batch()
+    criterion = yk.ComputeLoss(model)
+    holder = vars(criterion) if setting == "balance" else model.hyp
+    holder[setting] = weight = nn.Parameter(torch.tensor(holder[setting]))
+    losses = criterion.from_images(model, images, targets)[0], criterion(model(images), targets)[0]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in losses))
+
+
 def test_it_compiles():
     model = yk.patch(yk.models.build(TINY_MODEL))
     criterion = yk.ComputeLoss(model)

@@ -1,16 +1,16 @@
 import copy
 import inspect
-import subprocess
-import sys
-import textwrap
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import yolo_kernels as yk
+from tests.families.copies import edited, load
 from tests.support.backends import cpu_calls
 from tests.support.tensors import TINY_MODEL, random_targets
+from yolo_kernels.families.yolov5 import head as heads
 
 ANCHORS = [[10, 13, 16, 30], [30, 61, 62, 45]]
 
@@ -34,27 +34,51 @@ def features(dtype=torch.float32):
 
 
 def check_same_result(stock, decodes):
-    """Returns the patched copy's row of the explanation."""
+    """Returns why the patched copy runs as written, or None."""
     patched = yk.patch(copy.deepcopy(stock))
     with cpu_calls() as calls, torch.no_grad():
         result = patched(features())
     torch.testing.assert_close(result, stock(features()))
     assert calls.count("decode") == decodes
-    return yk.explain(patched)[0]
+    return heads.obstacle(patched)
 
 
 @pytest.mark.parametrize("export", [False, True])
 def test_a_patched_head_decodes_in_one_kernel(head, export):
     head.export = export
-    assert check_same_result(head, decodes=1).kernel.startswith("decode: C++")
+    assert check_same_result(head, decodes=1) is None
 
 
-def test_it_returns_contiguous_logits_and_reads_the_current_anchors(head):
-    with torch.no_grad():
-        before, logits = yk.patch(head)(features())
-        head.anchors *= 2
-        torch.testing.assert_close(head(features())[0][..., 2:4], 2 * before[..., 2:4])
-    assert all(level.is_contiguous() for level in logits)
+def test_edited_anchors_take_effect_when_they_do_in_the_stock_head(head):
+    """Upstream's keeps the old ones until the size of a level changes."""
+    patched = yk.patch(copy.deepcopy(head))
+    for size in (3, 3, 2):
+        with cpu_calls() as calls, torch.no_grad():
+            results = [module([x[:, :, :size] for x in features()]) for module in (patched, head)]
+            for module in (patched, head):
+                module.anchors.data *= 2
+        torch.testing.assert_close(*results)
+        assert calls == ["decode"]
+
+
+@pytest.mark.parametrize("cache", ["grid", "anchor_grid"])
+def test_an_edited_cache_keeps_its_effect(upstream, cache):
+    head = upstream_head(upstream("models.yolo").Detect)
+    head(features())
+    check_same_result(head, decodes=1)
+    getattr(head, cache)[0] = getattr(head, cache)[0] + torch.rand(head.grid[0].shape)
+    check_same_result(head, decodes=0)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_list_of_features_is_treated_as_the_stock_head_treats_it(head, training):
+    given = [features(), features()]
+    modules = yk.patch(copy.deepcopy(head.train(training))), head
+    results = [module(own) for module, own in zip(modules, given, strict=True)]
+    logits = [result if training else result[1] for result in results]
+    torch.testing.assert_close(*given)
+    assert (logits[0] is given[0]) == (logits[1] is given[1])
+    assert all(level.is_contiguous() for level in logits[0])
 
 
 def test_gradients_through_the_decoded_rows_and_the_logits(head):
@@ -77,40 +101,56 @@ def test_dtypes_follow_the_stock_head(head):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_in_training_neither_the_logits_nor_their_gradient_is_copied(head, layout):
-    addresses = []
-
-    def watch(_, __, out):
-        addresses.append(out.data_ptr())
-        out.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
-
-    head.m[1].register_forward_hook(watch)
-    levels = yk.patch(head.train())([x.contiguous(memory_format=layout) for x in features()])
-    levels[1].register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
-    yk.ops.detection_loss(levels, random_targets(5, 2, 3), head.anchors)[0].backward()
-    assert addresses == [levels[1].data_ptr(), addresses[1], addresses[1]]
+def test_training_logits_and_their_gradients_are_stocks(head, layout):
+    targets, results = random_targets(5, 2, 3), []
+    for module in (head.train(), yk.patch(copy.deepcopy(head))):
+        inputs = [x.contiguous(memory_format=layout).requires_grad_() for x in features()]
+        levels = module(list(inputs))
+        levels[0].retain_grad()
+        levels[1].register_hook(lambda gradient: 2 * gradient.view(-1).view_as(gradient))
+        yk.ops.detection_loss(levels, targets, head.anchors)[0].backward()
+        results.append([levels, [tensor.grad for tensor in (levels[0], *inputs, *module.parameters())]])
+    torch.testing.assert_close(*results, check_stride=True)
 
 
-def test_upstreams_loss_takes_the_views(upstream):
-    stock = yk.models.build(TINY_MODEL)
-    images, targets, results = torch.rand(2, 3, 16, 24), random_targets(5, 2, 2), []
-    for model in (yk.patch(copy.deepcopy(stock)), stock):
-        levels = model(images)
-        assert levels[0].is_contiguous() == (model is stock)
-        loss, _ = upstream("utils.loss").ComputeLoss(model)(levels, targets)
-        results.append((loss, torch.autograd.grad(loss, list(model.head.parameters()))))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+def test_a_whole_head_is_one_deferred_call(head, monkeypatch):
+    calls, deferred_call = [], heads.deferred_call
+    monkeypatch.setattr(heads, "deferred_call", lambda *given: calls.append(given) or deferred_call(*given))
+    for training in (True, False):
+        with torch.autocast("cpu"):
+            output = yk.patch(head.train(training))(features())
+        tensors = output if training else [output[0], *output[1]]
+        assert [(tuple(shape), dtype) for shape, dtype in calls.pop()[-1]] == [
+            (x.shape, x.dtype) for x in tensors
+        ]
+        assert not calls
 
 
-def test_training_hooks_and_unpatch_do_not_decode_in_the_kernel(head):
-    assert "evaluation" in check_same_result(head.train(), decodes=0).reason
+def test_hooks_and_unpatch_make_it_run_as_written(head):
     with cpu_calls() as calls:
-        yk.unpatch(yk.patch(head.eval()))(features())
+        yk.unpatch(yk.patch(head))(features())
     assert not calls
-    head.m[0].register_forward_hook(lambda _, __, out: out * 2)
+    for module in (head.m[0], head):
+        with module.register_forward_hook(lambda _, __, out: out[:2]):
+            assert "hooks" in check_same_result(head, decodes=0)
+    nn.utils.parametrize.register_parametrization(head.m[0], "weight", nn.Tanh())
+    check_same_result(head, decodes=0)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (nn.Conv2d, "forward"),
+        (nn.Conv2d, "_conv_forward"),
+        (nn.functional, "conv2d"),
+        (torch.Tensor, "sigmoid"),
+    ],
+)
+def test_a_patch_of_torch_keeps_its_effect(head, monkeypatch, owner, name):
     check_same_result(head, decodes=1)
-    head.register_forward_hook(lambda _, __, out: out[0] * 2)
-    assert "hooks" in check_same_result(head, decodes=0).reason
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: stock(*arguments) / 2)
+    check_same_result(head, decodes=0)
 
 
 @pytest.mark.parametrize(
@@ -148,52 +188,44 @@ def test_tracing_and_export_take_the_stock_path(head, record):
     ],
     ids=["convolution", "bias", "anchors"],
 )
-def test_a_head_whose_parts_disagree_is_neither_fused_nor_frozen(change, cause):
-    model = yk.patch(yk.models.build(TINY_MODEL)).eval()
-    change(model.head)
-    assert cause in yk.explain(model.head)[0].reason
-    with pytest.raises(ValueError, match=cause):
-        yk.freeze(model)
+def test_a_head_whose_parts_disagree_is_not_described(change, cause):
+    head = yk.models.build(TINY_MODEL).head
+    assert heads.describe(head).weights[0] is head.m[0].weight
+    change(head)
+    assert cause in heads.obstacle(head) and heads.describe(head) is None
 
 
-def edited(kind, method, old, new):
-    """A subclass of the same name, with one method's source changed."""
-    source, scope = textwrap.dedent(inspect.getsource(getattr(kind, method))), {}
-    assert old in source
-    exec(source.replace(old, new), vars(inspect.getmodule(kind)).copy(), scope)
-    return type(kind.__name__, (kind,), {method: scope[method], "__module__": kind.__module__})
-
-
-@pytest.mark.parametrize(
-    ("method", "old", "new", "decodes"),
-    [
-        ("forward", "** 2", "** 2.0", 1),
-        ("forward", "** 2", "** 3", 0),
-        ("forward", "** 2", "** 2.000001", 0),
-        ("forward", "** 2", "** (2 if nx < 5 * 2 else 1)", 0),
-        ("forward", "** 2", "** (2 if self.export else 1)", 0),
-        ("forward", ".sigmoid()", ".sigmoid().clamp(max=0.99)", 0),
-        ("forward", "self.m[i](x[i])", "self.m[i](x[i] + x[i])", 0),
-        ("_make_grid", "- 0.5", "+ 0.5", 0),
-    ],
-)
-def test_an_edited_upstream_head_keeps_its_own_result(upstream, method, old, new, decodes):
-    kind = upstream("models.yolo").Detect
-    yk.patch(upstream_head(kind))
-    check_same_result(upstream_head(edited(kind, method, old, new)), decodes)
+def test_the_last_head_can_be_redirected():
+    model = yk.models.build(TINY_MODEL)
+    with heads.redirected(heads.last_head(model), len):
+        assert model(torch.rand(2, 3, 16, 16)) == model.head.nl
+    assert type(model(torch.rand(2, 3, 16, 16))) is list
+    with model.register_forward_hook(lambda *_: None):
+        assert heads.last_head(model) is None
+    model.model.append(nn.Identity())
+    assert heads.last_head(model) is None
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "decodes"),
     [
-        ("self.stride,", "self.stride * 2,"),
-        ("(decoded, levels)", "(decoded, levels[::-1])"),
-        ("return levels", "return levels[::-1]"),
+        ("** 2", "** 2.000001", 0),
+        ("** 2", "** (2 if nx < 99 else 1)", 0),
+        ("- 0.5", "+ 0.5", 0),
+        ("z = []", "z: list = [\n]  # rows", 1),
     ],
 )
-def test_an_edit_of_our_head_keeps_its_own_result(old, new):
-    head = edited(yk.models.Detect, "forward", old, new)(3, ANCHORS, [4, 6], [8, 16]).eval()
-    assert check_same_result(head, decodes=0).reason == "its forward has no fused form"
+def test_an_edited_upstream_head_keeps_its_own_result(copies, tmp_path, old, new, decodes):
+    module = load(tmp_path, "models.yolo", edited("models.yolo", old, new))
+    check_same_result(upstream_head(module.Detect), decodes)
+
+
+def test_an_edited_copy_of_our_head_keeps_its_own_result(tmp_path):
+    path, scope = tmp_path / "head.py", dict(vars(inspect.getmodule(yk.models.Detect)))
+    path.write_text(inspect.getsource(yk.models.Detect).replace("self.stride,", "self.stride * 2,"))
+    exec(compile(path.read_text(), path, "exec"), scope)
+    head = scope["Detect"](3, ANCHORS, [4, 6], [8, 16]).eval()
+    assert check_same_result(head, decodes=0) == "its forward is not a known version"
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -203,14 +235,8 @@ def test_a_segment_head_keeps_its_own_result(upstream, training):
     check_same_result(upstream_head(yolo.Segment, nm=4, npr=4).train(training), decodes=0)
 
 
-@pytest.mark.usefixtures("upstream")
-def test_a_segment_head_still_pickles_once_a_detect_is_patched():
-    program = """
-import pickle, yolo_kernels as yk
-from yolo_kernels.bench import upstream
-yolo = upstream.load("models.yolo")
-segment = yolo.Segment(1, [[4, 4]], ch=[2])
-yk.patch(yolo.Detect(1, [[4, 4]], [2]))
-print(pickle.loads(pickle.dumps(segment)).detect is yolo.Detect.forward)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("True\n")
+def test_a_segment_head_still_pickles_once_a_detect_is_patched(copies):
+    yolo, _ = copies("models.yolo")
+    segment = yolo.Segment(1, [[4, 4]], ch=[2])
+    yk.patch(yolo.Detect(1, [[4, 4]], [2]))
+    assert pickle.loads(pickle.dumps(segment)).detect is yolo.Detect.forward

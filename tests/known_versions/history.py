@@ -118,7 +118,7 @@ def _resolve(read, path, name, ignored, parts):
             _resolve(read, path, needed, ignored, parts)
         del parts[name]
         parts[name] = text
-    elif isinstance(node, ast.ImportFrom) and not alias.asname:
+    elif isinstance(node, ast.ImportFrom) and alias.name == name:
         if package == "ultralytics" and installed(package):
             read = folder(installed(package))
         elif package != "yolov5":

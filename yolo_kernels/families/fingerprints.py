@@ -27,7 +27,7 @@ FORMAT_VERSION = 1  # of a family's known.json. Raise it when a change here give
 Traits = TypeVar("Traits")
 
 _LIBRARIES = frozenset({"builtins", "math", "torch", "torchvision"})  # known by name, in any release
-_OUR_PACKAGE = __name__.partition(".")[0]
+_OUR_MODELS = "yolo_kernels.models"
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or matmul".split()
 _OPERATORS = [
     *(f"__{prefix}{name}__" for name in _ARITHMETIC for prefix in ("", "r", "i")),
@@ -72,7 +72,9 @@ def _origin(value: Any, lookups: Lookups) -> tuple[str, str]:
         module, name = code.co_filename == scope.get("__file__") and scope.get("__name__"), code.co_name
     elif isinstance(value, type | BuiltinFunctionType | MethodDescriptorType):
         module, name = getattr(value, "__objclass__", value).__module__, value.__name__
-    return (module.partition(".")[0], name) if module else ("", "")
+    if not module:
+        return "", ""
+    return _OUR_MODELS if module.startswith(f"{_OUR_MODELS}.") else module.partition(".")[0], name
 
 
 def _is_unpatched(owner: Any, name: str, lookups: Lookups) -> bool:
@@ -121,7 +123,7 @@ class Fingerprint:
         self.lookups = Lookups()
         self.has_source = True
         self.is_ours = True
-        """Whether all of it is this package's own code and unpatched libraries."""
+        """Whether all of it is the code of our own models and unpatched libraries."""
         self._ignored = ignored
         self._visited: list[FunctionType] = []
         parts = [self._describe(function, not has_free_defaults) for function in functions]
@@ -135,7 +137,7 @@ class Fingerprint:
         package, name = _origin(value, self.lookups)
         if package in _LIBRARIES:
             return f"{package}.{name}{self._decorated(value)}"
-        self.is_ours &= package == _OUR_PACKAGE
+        self.is_ours &= package == _OUR_MODELS
         if type(value) is FunctionType:
             return self._function(value, with_defaults)
         return f"<{type(value).__module__}.{type(value).__qualname__}>"

@@ -3,15 +3,17 @@
 from torch import nn
 
 from . import head, versions
-from .recognition import has_known_loop, head_traits, running
+from .recognition import has_known_loop, head_traits, loop_of, running
 
 __all__ = ["head", "is_stateless"]
 
 
 def is_stateless(module: nn.Module) -> bool:
     """Whether the module's own `forward` is a known block, head or model loop, none of which keeps state."""
+    if loop_of(module):
+        return has_known_loop(module)
     if versions.BLOCK.match(running(module, "forward")):
         # Upstream's Segment calls the `Detect.forward` that it has stored.
         stored = vars(module).get("detect")
         return stored is None or bool(versions.HEAD.match(stored, running(module, "_make_grid")))
-    return bool(head_traits(module)) or has_known_loop(module)
+    return bool(head_traits(module))

@@ -46,6 +46,7 @@ class ComputeLoss:
     """
 
     sort_obj_iou = False
+    _anchors: Tensor | None = None
 
     def __init__(self, model: nn.Module, autobalance: bool = False, *, iou: str | None = None) -> None:
         if not isinstance(model, nn.Module):
@@ -70,7 +71,6 @@ class ComputeLoss:
         if 16 not in strides:
             raise ValueError(f"autobalance needs a level of stride 16, but the strides are {strides}")
         self.ssi = strides.index(16)
-        self._anchors: Tensor | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _UNSUPPORTED:

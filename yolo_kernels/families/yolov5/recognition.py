@@ -34,11 +34,13 @@ def head_traits(module: nn.Module) -> versions.HeadTraits | None:
     return traits if traits and traits.anchors != "own" else None
 
 
+def loop_of(model: nn.Module) -> Any:
+    """The method that runs the layers. It got its underscore just before v6.0."""
+    return running(model, "_forward_once") or running(model, "forward_once")
+
+
 def has_known_loop(model: nn.Module) -> bool:
     """Whether `model(images)` only runs the layers in `model.model`, and returns the last one's output."""
-    forward, loop = (
-        running(model, "forward"),
-        running(model, "_forward_once") or running(model, "forward_once"),
-    )
+    forward, loop = running(model, "forward"), loop_of(model)
     is_mixed = _is_ours(forward, DetectionModel) != _is_ours(loop, DetectionModel)
     return not is_mixed and bool(versions.MODEL_LOOP.match(forward, loop))

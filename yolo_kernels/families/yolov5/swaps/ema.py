@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ....runtime.dispatch import is_traced
 from ....runtime.torch_compat import foreach_lerp_
 from ...swapping import require, swap
+from ...verdicts import telling
 from .. import versions
 
 
@@ -40,4 +41,8 @@ def update(traits: versions.EmaTraits, stock: Any, average: Any, model: Any) -> 
 
 
 def install(module: ModuleType) -> None:
-    swap(module.ModelEMA, "update", "EMA", versions.EMA, update)
+    kind = module.ModelEMA
+    if getattr(kind, "__module__", "").startswith("ultralytics."):  # YOLOv3 imports it from there
+        kind.update = telling(kind.update, "EMA", "left as written, since it is the ultralytics package's")
+    else:
+        swap(kind, "update", "EMA", versions.EMA, update)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from .... import ops
 from ....ops.detection_loss import OP
 from ...fingerprints import Unpatched
-from ...swapping import is_called_plainly, method_of, require, require_kernel, require_numbers, swap
+from ...swapping import Swap, is_called_plainly, method_of, require, require_kernel, require_numbers, swap
+from ...verdicts import tell
 from .. import versions
 from . import targets as target_swap
 
@@ -93,5 +94,13 @@ def loss(
 
 
 def install(module: ModuleType) -> None:
-    swap(module.ComputeLoss, "__call__", "loss", versions.LOSS, loss)
-    target_swap.install(module)
+    kind = module.ComputeLoss
+    swap(kind, "__call__", "loss", versions.LOSS, loss)
+
+    def build_targets(*arguments: Any) -> Any:
+        """A `__call__` that the program has put in the place of ours reaches us only here."""
+        if type(vars(kind).get("__call__")) is not Swap:
+            tell("loss", "left as written, since its `__call__` was replaced")
+        return target_swap.build_targets(*arguments)
+
+    swap(kind, "build_targets", "target building", versions.TARGETS, build_targets)
