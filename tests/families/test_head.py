@@ -97,7 +97,10 @@ def test_dtypes_follow_the_stock_head(head):
     patched = yk.patch(copy.deepcopy(head))
     with torch.autocast("cpu"):
         assert patched(features())[0].dtype == head(features())[0].dtype == torch.float32
-    assert patched.half()(features(torch.float16))[0].dtype == torch.float16
+    for size in (None, 2):  # upstream's keeps its float32 grids until the size changes
+        halves = [x[:, :, :size] for x in features(torch.float16)]
+        assert patched.half()(list(halves))[0].dtype == head.half()(list(halves))[0].dtype
+    assert patched(halves)[0].dtype == torch.float16
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
