@@ -6,9 +6,8 @@ import pickle
 import pytest
 import torch
 
-from tests.plan.networks import outcome, pyramid, random_network
+from tests.plan.networks import assert_matches, outcome, pyramid, random_network
 from tests.support.backends import cpu_calls
-from tests.support.networks import assert_near
 from tests.support.strategies import SOAK
 from tests.support.tensors import assert_same_bits
 from yolo_kernels.frozen.plan import FrozenPlan
@@ -42,7 +41,7 @@ def test_training(seed):
     with cpu_calls() as calls:
         actual = recorded_and_replayed(lambda: outcome(function, net, inputs))
     expected = exact(net, inputs)
-    assert_near(actual, expected)
+    assert_matches(actual, expected)
     assert "convolve" in calls or "convolve_with_stats" in calls
     outputs = [name for name in actual if name.startswith("output")]
     assert [actual[name].requires_grad for name in outputs] == [
@@ -57,10 +56,10 @@ def test_inference_frozen_and_reference(seed):
     with torch.no_grad():
         expected = dict(enumerate(net.plain([x.double() for x in inputs], _doubled(net.state))))
         for outputs in (recorded_and_replayed(lambda: net.fused(inputs)), frozen(inputs)):
-            assert_near(dict(enumerate(outputs)), expected)
+            assert_matches(dict(enumerate(outputs)), expected)
             assert all(x.is_contiguous(memory_format=torch.channels_last) for x in outputs)
             assert len({x.untyped_storage().data_ptr() for x in outputs + inputs}) == len(outputs + inputs)
-        assert_near(dict(enumerate(evaluate(frozen.plan, frozen.params, inputs))), expected)
+        assert_matches(dict(enumerate(evaluate(frozen.plan, frozen.params, inputs))), expected)
 
 
 def _doubled(state):
@@ -88,9 +87,7 @@ def test_a_gradient_penalty(seed):
         outcome(penalized(function), net, inputs, dtype, loss=sum)
         for function, dtype in ((fused, None), (net.plain, torch.float64))
     )
-    # BatchNorm cancels some gradients. In float32, PyTorch's own leaves rounding errors of any size there.
-    names = [name for name, x in expected.items() if x is None or x.abs().max() > 1e-8]
-    assert_near(*({name: own[name] for name in names} for own in (actual, expected)), 2e-3)
+    assert_matches(actual, expected, 2e-3)
 
 
 @SEEDS
@@ -111,7 +108,7 @@ def test_outputs_and_inputs_may_be_changed_wherever_pytorch_allows_it(seed):
         except RuntimeError as error:
             assert "modified by an inplace operation" in str(error)
         else:
-            assert_near(outcome(functools.partial(changing, net.fused), net, inputs), expected)
+            assert_matches(outcome(functools.partial(changing, net.fused), net, inputs), expected)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -120,11 +117,11 @@ def test_every_back_end_trains(layer_device, recompute):
     inputs = net.inputs(requires_grad=True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         actual = outcome(functools.partial(net.fused, recompute=recompute), net, inputs, device=layer_device)
-    assert_near(actual, exact(net, inputs))
+    assert_matches(actual, exact(net, inputs))
 
 
 def test_every_back_end_infers(layer_device):
     net = pyramid(norm="eval", bias=True)
     inputs = net.inputs()
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_near(outcome(net.fused, net, inputs, device=layer_device), exact(net, inputs))
+        assert_matches(outcome(net.fused, net, inputs, device=layer_device), exact(net, inputs))
