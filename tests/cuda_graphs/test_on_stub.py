@@ -23,7 +23,7 @@ MEGABYTE = 1 << 20
 
 
 class Network:
-    """Ten layers, whose activations take 160 MB at the default size. `in_capture` is called by each capture."""
+    """Ten layers, whose activations take 160 MB by default. Each capture calls `in_capture`."""
 
     def __init__(self, in_capture=lambda: None):
         self.cache, self.in_capture = GraphCache(), in_capture

@@ -11,8 +11,9 @@ stub keeps CUDA's rules on streams, capture and memory, and counts what is asked
 
 Kernels do nothing. What they would have written reads as zero, and only copies of up to 64 KB carry values.
 So that checks of values pass, `all()` is true of every CUDA tensor, and with it `torch.equal` and
-`torch.allclose`; `isfinite` is true, and `torch.testing.assert_close` compares no values. `any()` is false.
-GPU time is the number of launches. There is one device, and no cuDNN, cuBLAS or NCCL.
+`torch.allclose`; `isfinite` is true, and `torch.testing.assert_close` compares no values. `any()` is false,
+and a mask selects one element. GPU time is the number of launches. There is one device, and no cuDNN,
+cuBLAS or NCCL.
 """
 
 from .counts import Counts, counting, counts

@@ -8,6 +8,7 @@ from .build import HERE, build
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 LIBRARIES = "STUB_GPU_LIBRARIES"
 H100_MEMORY = 81000
+_DROPPED = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES")
 
 
 def is_active():
@@ -25,7 +26,7 @@ def environment(sm=90, memory=H100_MEMORY, compiles=False, base=os.environ):
     return {
         "YOLO_KERNELS_CACHE": str(folder / "cache"),  # the stub's timings must not reach a user's cache
         **({} if compiles else {"YOLO_KERNELS_COMPILE_PROCESSES": "0"}),
-        **{name: value for name, value in base.items() if name != "TRITON_INTERPRET"},
+        **{name: value for name, value in base.items() if name not in _DROPPED},
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",  # sharing them would need NVML
         "TRITON_LIBCUDA_PATH": str(folder),

@@ -1,4 +1,4 @@
-"""Runs the tests that are marked `stub_gpu`. To pick some: `python -m tests.stub_gpu -m pytest FILE -k NAME`."""
+"""Runs the tests that are marked `stub_gpu`. To pick some: `python -m tests.stub_gpu -m pytest FILE`."""
 
 import re
 import subprocess
