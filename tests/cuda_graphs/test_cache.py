@@ -317,6 +317,13 @@ def test_hooks_on_parameters_fire_once_a_step(pair, register):
     assert_agree(*seen.values())
 
 
+def test_a_hook_on_a_parameters_accumulator_sees_each_gradient(pair):
+    accumulators = [torch.autograd.graph.get_gradient_edge(caller.parameters[0]).node for caller in pair.both]
+    for accumulator in accumulators:
+        accumulator.register_prehook(lambda gradients: (gradients[0].clamp(-1, 1),))
+    assert pair.steps(4, keep_gradients=True) == [False, True, True, True]
+
+
 def test_threads_on_their_own_streams(graphs):
     def work(inputs, _):
         return [F.max_pool2d(inputs[0] * 2, 3)]

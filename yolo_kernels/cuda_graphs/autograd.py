@@ -33,15 +33,17 @@ class Turn:
         return [self.state[index] for index in self.learnt]
 
 
-def _added_in_place(parameters: Sequence[Any], gradients: Sequence[Tensor]) -> bool:
+def _has_pre_hooks(node: Any) -> bool:
+    handle = node.register_prehook(print)  # the only way to reach the node's table of hooks
+    handle.remove()
+    return bool(handle.hooks_dict_ref())
+
+
+def _added_in_place(ctx: Any, parameters: Sequence[Any], gradients: Sequence[Tensor]) -> bool:
     """Accumulates gradients in a few launches, where nothing could tell. Autograd launches one for each.
 
     The accumulators still run, without a gradient, which is all that DDP needs.
     """
-    if not (parameters and compat.backward_reaches_all_leaves()) or len(set(map(id, parameters))) < len(
-        parameters
-    ):
-        return False
     totals = []
     for x in parameters:
         if not x.is_leaf or (total := x.grad) is None or total.requires_grad or total.is_sparse:
@@ -49,18 +51,23 @@ def _added_in_place(parameters: Sequence[Any], gradients: Sequence[Tensor]) -> b
         if compat.tensor_hooks(x) or compat.post_accumulate_hooks(x):
             return False
         totals.append(total)
+    if not (totals and compat.backward_reaches_all_leaves()) or len(set(map(id, totals))) < len(totals):
+        return False
     # Autograd orders streams only around the gradients that it is given.
     if (device := totals[0].device).type == "cuda" and torch.cuda.current_stream(device.index).cuda_stream:
+        return False
+    if any(_has_pre_hooks(node) for node, _ in ctx.next_functions[ctx.input_count :]):
         return False
     compat.foreach_add_(totals, list(gradients))
     return True
 
 
-def _replay_backward(turn: Turn, input_count: int, incoming: Sequence[Tensor]) -> list[Tensor | None]:
+def _replay_backward(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor | None]:
+    turn, count = ctx.turn, ctx.input_count
     of_inputs, of_state = turn.graphs.backward(incoming)
-    if _added_in_place([turn.state[index - input_count] for index in of_state], list(of_state.values())):
+    if _added_in_place(ctx, [turn.state[index - count] for index in of_state], list(of_state.values())):
         of_state = {}
-    return [*map(of_inputs.get, range(input_count)), *(of_state.get(input_count + i) for i in turn.learnt)]
+    return [*map(of_inputs.get, range(count)), *(of_state.get(count + index) for index in turn.learnt)]
 
 
 def _recompute_backward(ctx: Any, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
@@ -108,7 +115,7 @@ class Replayed(torch.autograd.Function):
             can_replay, turn.is_waiting = turn.is_waiting and is_expected, False
             if can_replay and not needs_reference(*incoming) and describe(turn.state) == turn.graphs.state:
                 try:
-                    return None, None, *_replay_backward(turn, ctx.input_count, list(given.values()))
+                    return None, None, *_replay_backward(ctx, list(given.values()))
                 except MemoryLost:
                     pass
             turn.on_recompute(not is_expected)
