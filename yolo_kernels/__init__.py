@@ -23,7 +23,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import models, ops
-    from .cuda_graphs.step import graphed
+    from .patching.graphed_step import graphed
     from .families.yolov5.compute_loss import ComputeLoss
     from .frozen.model import freeze
     from .ops.nms import non_max_suppression
@@ -34,7 +34,7 @@ else:
         "ComputeLoss": "families.yolov5.compute_loss",
         "explain": "patching.explanation",
         "freeze": "frozen.model",
-        "graphed": "cuda_graphs.step",
+        "graphed": "patching.graphed_step",
         "non_max_suppression": "ops.nms",
         "patch": "patching.switching",
         "unpatch": "patching.switching",

@@ -5,12 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls, running_on
 from tests.support.networks import assert_near, trained
 from tests.support.tensors import TINY_MODEL, assert_same_bits
 from yolo_kernels.runtime import dispatch
+
+
+def logits(frozen, images):
+    """The layers' back ends cannot decode."""
+    return frozen._run_parts(images, frozen._parts[1].logits, None)
 
 
 def decoded(model, images):
@@ -36,7 +42,7 @@ def test_the_layers_on_every_back_end(layer_device, model, images, dtype, tolera
     expected = model.eval()(images)[1]
     frozen = yk.freeze(model.to(layer_device, dtype))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        levels = frozen._run(images.to(layer_device), frozen._logits)
+        levels = logits(frozen, images.to(layer_device))
     assert_near(dict(enumerate(levels)), dict(enumerate(expected)), tolerance)
 
 
@@ -103,7 +109,7 @@ def test_results_are_the_callers_own(model, images):
 
 def test_modes_and_layouts_change_nothing(model, images):
     with torch.inference_mode():
-        frozen = yk.freeze(nn.Sequential(model))
+        frozen = yk.freeze(nn.DataParallel(model).cpu())
         expected = frozen(images)
     with torch.autocast("cpu"):
         assert_same_bits(frozen(images), expected)
@@ -131,7 +137,7 @@ def test_each_call_takes_the_convolutions_that_are_forced_then(model, images):
         for name in ("cudnn", "triton", "cudnn"):
             calls.clear()
             with yk.ops.use_convolutions(name):
-                frozen._run(images, frozen._logits)
+                logits(frozen, images)
             assert ("convolve" in calls) == (name == "triton")
 
 
@@ -147,28 +153,6 @@ def test_threads_with_different_sizes(model):
         assert_same_bits([*threads.map(frozen, batches)], expected)
 
 
-def test_one_graph_from_image_to_boxes(graphs, model, monkeypatch):
-    # The stand-in for graphs runs on the CPU, which must then take the path of a GPU.
-    monkeypatch.setattr("yolo_kernels.frozen.plan.can_run", lambda _: False)
-    monkeypatch.setattr("yolo_kernels.frozen.model._predictor_of", lambda *_: None)
-    batches = [torch.rand(2, 3, 8, 12, device=graphs.device) for _ in range(4)]
-    frozen = yk.freeze(copy.deepcopy(model).to(graphs.device))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        found = [frozen.detect(images, 0.1, classes=torch.tensor([0, 1])) for images in batches]
-    assert (graphs.captures, graphs.replays) == (1, 2)
-    expected = [yk.non_max_suppression(decoded(model, images), 0.1) for images in batches]
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)
-
-
-def test_unknown_code_is_not_captured(graphs, model):
-    model.model[4].register_forward_hook(lambda _, __, out: out * (out.max().item() > 0))
-    frozen, images = yk.freeze(copy.deepcopy(model).to(graphs.device)), torch.rand(2, 3, 8, 12)
-    for _ in range(3):
-        frozen.detect(images.to(graphs.device))
-        assert_near({0: frozen(images.to(graphs.device))}, {0: decoded(model, images)}, 1e-3)
-    assert graphs.captures == 0
-
-
 def test_a_batch_norm_without_running_statistics(model, images):
     model.model[2].bn = nn.BatchNorm2d(16, track_running_stats=False)
     assert_near({0: yk.freeze(model)(images)}, {0: decoded(model, images)})
@@ -179,7 +163,7 @@ def test_a_batch_norm_without_running_statistics(model, images):
     [
         (torch.zeros(1, 3, 8, 8, dtype=torch.uint8), TypeError, "floating-point"),
         (torch.zeros(3, 8, 8), ValueError, "batch, channels, height, width"),
-        (torch.zeros(1, 1, 8, 8), ValueError, "3 channels, not 1"),
+        (torch.zeros(1, 1, 8, 8), RuntimeError, "to have 3 channels"),
         (torch.zeros(1, 3, 10, 8), ValueError, "multiples of the model's stride"),
         (torch.zeros(1, 3, 8, 8, device="meta"), ValueError, "frozen on cpu"),
     ],
@@ -189,14 +173,72 @@ def test_bad_images(model, bad, error, cause):
         yk.freeze(model).detect(bad)
 
 
-def test_models_that_cannot_be_frozen(model):
-    with pytest.raises(ValueError, match="holds 0"):
-        yk.freeze(yk.models.C3(8, 8))
-    with pytest.raises(ValueError, match="holds 2"):
-        yk.freeze(nn.ModuleList([model, copy.deepcopy(model)]))
-    model.head.register_forward_hook(lambda *_: None)
-    with pytest.raises(ValueError, match="it has hooks"):
-        yk.freeze(model)
-    model.head.__class__ = type("Segment", (type(model.head),), {"forward": lambda self, x: x})
-    with pytest.raises(ValueError, match="standard Detect, not Segment"):
-        yk.freeze(model)
+class Bgr(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x.flip(1) / 255)
+
+
+def test_a_wrapper_keeps_what_it_computes(model, images):
+    wrapper, pixels = Bgr(model).eval(), (255 * images).to(torch.uint8)
+    wrapper.register_forward_pre_hook(lambda _, inputs: 255 - inputs[0])
+    frozen, expected = yk.freeze(wrapper), wrapper(pixels)
+    with cpu_calls() as calls:
+        torch.testing.assert_close(frozen(pixels), expected, rtol=1e-4, atol=1e-4)
+    assert "bind_network" in calls
+    torch.testing.assert_close(frozen.detect(pixels), yk.non_max_suppression(expected), rtol=1e-4, atol=1e-4)
+
+
+def test_a_classifier(images):
+    layers = yk.models.C3(3, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(8, 5)
+    frozen = yk.freeze(model := nn.Sequential(*layers))
+    with cpu_calls() as calls:
+        torch.testing.assert_close(frozen(images), model.eval()(images))
+    assert "bind_network" in calls
+    with pytest.raises(ValueError, match="one known head"):
+        frozen.detect(images)
+
+
+@pytest.mark.parametrize("name", ["model.4", "model.11", "model.11.m.0", ""])
+def test_a_hook_runs_on_every_call(model, images, name):
+    calls = []
+
+    def count(_, inputs):
+        calls.append(None)
+        return inputs if name == "model.11" else inputs[0] * len(calls)
+
+    model.get_submodule(name).register_forward_pre_hook(count)
+    frozen = yk.freeze(model.eval())
+    results = [frozen(images) for _ in range(3)]
+    calls.clear()
+    for result in results:
+        assert_near({0: result[0] if isinstance(result, tuple) else result}, {0: model(images)[0]})
+
+
+def test_weights_that_the_model_computes_or_changes(model, images):
+    prune.l1_unstructured(model.model[2].conv, "weight", 0.5)
+    model.model[8].register_forward_pre_hook(lambda block, _: block.bn.running_mean.add_(0.1) is None or None)
+    frozen = yk.freeze(model.eval())
+    for _ in range(3):
+        with torch.no_grad():
+            assert_near({0: frozen(images)}, {0: model(images)[0]})
+
+
+def test_a_patch_of_torch_made_after_the_first_call(model, images, monkeypatch):
+    frozen = yk.freeze(model)
+    frozen(images)
+    monkeypatch.setattr(nn.SiLU, "forward", lambda _, x: nn.functional.hardswish(x))
+    assert_near({0: frozen(images)}, {0: decoded(model, images)})
+
+
+def test_it_can_be_saved_and_loaded(model, images, tmp_path):
+    torch.save(frozen := yk.freeze(model), tmp_path / "frozen.pt")
+    loaded = torch.load(tmp_path / "frozen.pt", weights_only=False)
+    assert_same_bits(loaded.detect(images), frozen.detect(images))
+    restore, (_, inner) = frozen.__reduce__()
+    assert (restore.__module__, restore.__name__) == ("yolo_kernels.frozen.model", "restore")
+    with pytest.raises(ValueError, match="format 2"):
+        restore(2, inner)

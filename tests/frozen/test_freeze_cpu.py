@@ -1,5 +1,7 @@
 """What only a frozen model on the CPU does: one native call, reused memory, and a head that skips rows."""
 
+import functools
+
 import pytest
 import torch
 
@@ -8,13 +10,9 @@ from tests.frozen.test_freeze import decoded
 from tests.support.backends import cpu_calls, running_on, threads
 from tests.support.networks import TINY_PYRAMID, assert_near, trained
 from tests.support.tensors import assert_same_bits
+from yolo_kernels.frozen import body
 from yolo_kernels.frozen import native_plan as network
-from yolo_kernels.frozen import plan as program
-from yolo_kernels.kernels.convolver import Geometry
 from yolo_kernels.kernels.loading import INSTRUCTION_SETS
-from yolo_kernels.plan.ir import Builder
-from yolo_kernels.plan.params import ConvParams
-from yolo_kernels.runtime.normalization import NormActArgs
 
 
 def lively(config=TINY_PYRAMID):
@@ -26,7 +24,9 @@ def lively(config=TINY_PYRAMID):
 
 
 def held_bytes(frozen):
-    return sum(buffer.nbytes for memory in frozen._memories._idle for buffer in memory._buffers.values())
+    return sum(
+        buffer.nbytes for memory in frozen._parts[0]._workspaces._idle for buffer in memory._buffers.values()
+    )
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
@@ -41,7 +41,9 @@ def test_detect_gives_exactly_the_boxes_of_all_rows(instruction_set, classes):
         for threshold in (0.0, objectness.median().item(), objectness.amax(1).median().item(), 1.0):
             expected = yk.non_max_suppression(everything, threshold, multi_label=True)
             assert_same_bits(frozen.detect(images, threshold, multi_label=True), expected)
-            rows = frozen._predicted(images, threshold)
+            rows = frozen._run_parts(
+                images, functools.partial(frozen._parts[1]._on_cpu, threshold=threshold), None
+            )
             for found, own in zip(rows, everything, strict=True):
                 passed = own[own[:, 4] > threshold]
                 assert_same_bits(found[: len(passed)], passed)
@@ -74,13 +76,13 @@ def test_weights_are_packed_once_and_layers_are_not_called_from_python():
 
 
 def test_memory_is_bounded_over_many_shapes(monkeypatch):
-    monkeypatch.setattr(program, "_MOST_SHAPES", 4)
+    monkeypatch.setattr(body, "_MOST_SHAPES", 4)
     frozen, largest = yk.freeze(lively()), torch.rand(1, 3, 48, 48)
     expected, held = frozen(largest), held_bytes(frozen)
     for height in range(4, 48, 4):
         frozen(torch.rand(1, 3, height, 52 - height))
     assert 0 < held == held_bytes(frozen)
-    assert all(len(own._runners) <= 4 for own in frozen._programs.values())
+    assert len(frozen._parts[0]._traces) <= 4
     assert_same_bits(frozen(largest), expected)
 
 
@@ -105,7 +107,7 @@ def test_what_a_hook_keeps_is_not_overwritten():
 
 def test_a_layer_without_a_kernel_leaves_the_others_theirs():
     backbone = [*TINY_PYRAMID["backbone"]]
-    backbone[2] = [-1, 1, "DWConv", [16, 3, 2]]
+    backbone[2] = [-1, 1, "Conv", [16, 3, 2, None, 2]]
     model, images = lively(TINY_PYRAMID | {"backbone": backbone}), torch.rand(2, 3, 16, 24)
     frozen = yk.freeze(model)
     with cpu_calls() as calls:
@@ -116,15 +118,13 @@ def test_a_layer_without_a_kernel_leaves_the_others_theirs():
 
 
 def test_inputs_of_different_batch_sizes():
-    builder, weight = Builder(), torch.randn(8, 8, 1, 1)
-    plan = builder.finish(
-        [builder.convolve(builder.input(), Geometry((1, 1), (1, 1), (0, 0))) for _ in range(2)]
-    )
-    unit = ConvParams(weight, NormActArgs(None, None, None, None, False, 0.0, 0.0, "none", 0.0))
-    inputs = [torch.randn(images, 8, 5, 5) for images in (3, 1)]
-    torch.testing.assert_close(
-        program.FrozenPlan(plan, [unit] * 2)(inputs), [torch.conv2d(x, weight) for x in inputs]
-    )
+    class Pair(torch.nn.Conv2d):
+        def forward(self, x):
+            small = x[:1].clone()
+            return [torch.nn.Conv2d.forward(self, own).relu() for own in (x, small)]
+
+    model, x = Pair(8, 8, 1), torch.randn(3, 8, 5, 5)
+    torch.testing.assert_close(yk.freeze(model)(x), model(x))
 
 
 def test_a_nan_reaches_only_its_own_image():

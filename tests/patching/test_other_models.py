@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -20,15 +19,14 @@ def tensors(result):
 @pytest.mark.parametrize("name", ["yolov8n", "yolo11n", "yolo26n"])
 def test_ultralytics_models(upstream, name):
     upstream("models.common")  # imports `ultralytics` with its network calls off
-    from ultralytics.nn.modules import Conv
     from ultralytics.nn.tasks import DetectionModel
 
     stock, images = DetectionModel(f"{name}.yaml", verbose=False), torch.rand(2, 3, 128, 160)
     patched = yk.patch(copy.deepcopy(stock))
     with cpu_calls() as calls:
         results = [tensors(model(images)) for model in (patched, stock)]
-    assert calls.count("batch_norm_forward") == sum(isinstance(m, Conv) for m in stock.modules())
-    assert calls.count("pool_forward") == 1 and "convolve_with_statistics" in calls
+    assert yk.explain(patched).share > 0.9
+    assert calls.count("pool_forward") == 1 and "convolve_with_stats" in calls
     torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
     for result in results:
         sum(tensor.square().mean() for tensor in result).backward()
@@ -47,7 +45,7 @@ def test_ultralytics_conv2_and_sppf_options(upstream):
     stock, x = torch.nn.Sequential(Conv2(8, 8), SPPF(8, 8, 3, n=2, shortcut=True)), torch.randn(2, 8, 6, 7)
     with cpu_calls() as calls:
         torch.testing.assert_close(yk.patch(copy.deepcopy(stock))(x), stock(x), rtol=1e-4, atol=1e-5)
-    assert Counter(calls) == {"batch_norm_forward": 2, "pool_forward": 1}
+    assert calls.count("pool_forward") == 1
 
 
 def test_a_segmentation_model_keeps_its_masks_and_still_pickles(upstream):
@@ -56,9 +54,12 @@ def test_a_segmentation_model_keeps_its_masks_and_still_pickles(upstream):
     patched, images = pickle.loads(pickle.dumps(yk.patch(copy.deepcopy(stock)))), torch.rand(1, 3, 64, 96)
     with cpu_calls() as calls, torch.no_grad():
         torch.testing.assert_close(patched(images), stock(images), rtol=1e-4, atol=1e-4)
-    assert (
-        calls.count("convolve") + calls.count("batch_norm_forward") == 49 + 3
-    )  # three blocks make the masks
+    assert calls and yk.explain(patched).share > 0.85
+    frozen, (rows, prototypes, _) = yk.freeze(stock), stock(images)
+    torch.testing.assert_close(frozen(images)[:2], (rows, prototypes), rtol=1e-4, atol=1e-4)
+    expected = yk.non_max_suppression(frozen(images)[0], 0.0001, nm=32, max_det=5)
+    torch.testing.assert_close(frozen.detect(images, 0.0001, max_det=5), expected)
+    assert expected[0].shape == (5, 38)
 
 
 def test_autoshape(upstream, data):

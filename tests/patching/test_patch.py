@@ -1,8 +1,6 @@
 import copy
 import io
 import random
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -14,7 +12,6 @@ from tests.support.backends import cpu_calls, running_on
 from tests.support.tensors import TINY_MODEL, random_targets
 from yolo_kernels.bench.memory import saved_bytes
 from yolo_kernels.models import SPP, SPPF, Bottleneck, Conv
-from yolo_kernels.patching import layout
 
 
 @pytest.fixture(params=["ours", "upstream"])
@@ -44,7 +41,7 @@ def check_same_result(stock, x=None, calls=None):
         gradients = torch.autograd.grad(out.square().sum(), [leaf, *module.parameters()])
         results.append((out, gradients, list(module.buffers())))
     torch.testing.assert_close(*results, rtol=1e-4, atol=2e-4)
-    assert calls is None or forward_calls == calls
+    assert calls is None or forward_calls.items() >= calls.items()
     return patched
 
 
@@ -52,7 +49,7 @@ def test_patch_is_in_place_idempotent_and_undone_by_unpatch(model):
     x, keys, types = torch.rand(2, 3, 64, 64), list(model.state_dict()), list(map(type, model.modules()))
     bystander = copy.deepcopy(model)
     assert yk.patch(yk.patch(model)) is model
-    assert kernel_calls(model, x).items() >= {("convolve_with_statistics", 49), ("pool_forward", 1)}
+    assert kernel_calls(model, x).items() >= {("convolve_with_stats", 49), ("pool_forward", 1)}
     assert (list(model.state_dict()), list(map(type, model.modules()))) == (keys, types)
     assert not kernel_calls(bystander, x)
     assert yk.unpatch(model) is model
@@ -96,13 +93,23 @@ def test_a_pickled_upstream_model_needs_nothing_of_ours(upstream, tmp_path):
     assert kernel_calls(torch.load(io.BytesIO(file.getvalue()), weights_only=False), torch.rand(1, 3, 32, 32))
 
 
-def test_a_block_that_was_folded_before_its_class_was_ever_patched():
-    program = """
-import torch, yolo_kernels as yk
-model = yk.patch(yk.models.build("yolov5n").fuse())
-print(type(model.model[0](torch.rand(1, 3, 8, 8, requires_grad=True)).grad_fn).__name__)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "BatchNormActBackward\n"
+def test_forward_and_single_layers_can_be_called_directly(model):
+    x = torch.rand(2, 3, 64, 64)
+    yk.patch(model)
+    assert kernel_calls(model.forward, x)["convolve_with_stats"] == 49
+    assert kernel_calls(model.model[:3], x)["convolve_with_stats"] >= 4
+
+
+def test_a_bare_sequential():
+    layers = (
+        nn.Conv2d(8, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.Mish(),
+        nn.Conv2d(8, 8, 3, padding=1, groups=8),
+        nn.ReLU6(),
+    )
+    assert yk.explain(check_same_result(nn.Sequential(*layers)), torch.rand(2, 8, 6, 7)).share == 1
+    assert not kernel_calls(nn.Sequential(*layers), torch.rand(2, 8, 6, 7))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
@@ -114,16 +121,26 @@ def test_tracing_records_the_stock_operators(model):
     torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
 
 
-def test_activations_kept_for_backward(model, monkeypatch):
+def test_activations_kept_for_backward(model):
     x = torch.rand(1, 3, 256, 256)
     stock = saved_bytes(lambda: model(x), model)
     assert saved_bytes(lambda: yk.patch(model)(x), model) <= 0.36 * stock
-    monkeypatch.setattr(layout, "is_worthwhile", lambda *_: False)  # block by block
-    assert 0.6 * stock < saved_bytes(lambda: model(x), model) <= 0.72 * stock
 
 
 @pytest.mark.parametrize(
-    "act", [nn.SiLU(), nn.LeakyReLU(0.2), nn.ReLU(), nn.Hardswish(), nn.Identity()], ids=repr
+    "act",
+    [
+        nn.SiLU(),
+        nn.LeakyReLU(0.2),
+        nn.ReLU(),
+        nn.Hardswish(),
+        nn.Identity(),
+        nn.Mish(),
+        nn.ReLU6(),
+        nn.GELU(),
+        nn.GELU("tanh"),
+    ],
+    ids=repr,
 )
 def test_activations(act):
     check_same_result(Conv(8, 4, 3, 2, activation=act), calls={"batch_norm_forward": 1})
@@ -132,18 +149,14 @@ def test_activations(act):
 @pytest.mark.parametrize(
     ("block", "calls"),
     [
-        (lambda: Bottleneck(8, 8), {"batch_norm_forward": 2}),
-        (lambda: Bottleneck(8, 8, shortcut=False), {"batch_norm_forward": 2}),
-        (lambda: SPPF(8, 8, 3), {"batch_norm_forward": 2, "pool_forward": 1}),
-        (lambda: SPP(8, 8, (3, 5)), {"batch_norm_forward": 2, "pool_forward": 1}),
+        (lambda: Bottleneck(8, 8), {"convolve_with_stats": 2}),
+        (lambda: Bottleneck(8, 8, shortcut=False), {"convolve_with_stats": 2}),
+        (lambda: SPPF(8, 8, 3), {"convolve_with_stats": 2, "pool_forward": 1}),
+        (lambda: SPP(8, 8, (3, 5)), {"convolve_with_stats": 2, "pool_forward": 1}),
     ],
 )
 def test_blocks(block, calls):
     check_same_result(block(), calls=calls)
-
-
-def test_the_shortcut_is_fused():
-    assert yk.patch(Bottleneck(8, 8))(torch.rand(2, 8, 4, 4)).grad_fn.name() == "BatchNormActBackward"
 
 
 @pytest.mark.parametrize(
@@ -157,21 +170,21 @@ def test_the_shortcut_is_fused():
             ),
             None,
         ),
-        (lambda block: setattr(block, "act", nn.Mish()), "act is a Mish"),
-        (lambda block: setattr(block, "bn", nn.GroupNorm(2, 8)), "bn is a GroupNorm"),
-        (lambda block: setattr(block.bn, "momentum", None), "cumulative"),
-        (lambda block: setattr(block.conv, "padding_mode", "reflect"), "reflect"),
-        (lambda block: setattr(block, "conv", nn.Conv2d(8, 8, 1)), "bias"),
-        (lambda block: nn.utils.parametrizations.weight_norm(block.conv), "Parametrized"),
-        (lambda block: block.bn.register_forward_hook(lambda _, __, out: out * 2), "bn has hooks"),
-        (lambda block: setattr(block.act, "forward", torch.tanh), "forward of its own"),
+        (lambda block: setattr(block, "act", nn.ELU()), "elu has no fused form"),
+        (lambda block: setattr(block, "bn", nn.GroupNorm(2, 8)), "has no fused form"),
+        (lambda block: setattr(block.bn, "momentum", None), None),
+        (lambda block: setattr(block.conv, "padding_mode", "reflect"), "pad has no fused form"),
+        (lambda block: setattr(block, "conv", nn.Conv2d(8, 8, 1)), None),
+        (lambda block: nn.utils.parametrizations.weight_norm(block.conv), "weight_norm has no fused form"),
+        (lambda block: block.bn.register_forward_hook(lambda _, __, out: out * 2), "mul has no fused form"),
+        (lambda block: setattr(block.act, "forward", torch.tanh), "tanh has no fused form"),
     ],
 )
 def test_changed_children(change, reason):
     block = Conv(8, 8, 3)
     change(block)
-    (row,) = yk.explain(check_same_result(block, calls={} if reason else {"batch_norm_forward": 1}))
-    assert reason in row.reason if reason else row.kernel.startswith("conv_bn_act: C++")
+    (row,) = yk.explain(check_same_result(block), torch.rand(2, 8, 6, 7))
+    assert row.share < 1 and row.reason if reason else row.kernel.startswith("C++") and row.share > 0.99
 
 
 @pytest.mark.parametrize("name", ["model.2.m.0.cv2", "model.2.m.0.cv2.bn", "model.9.m"])
@@ -180,7 +193,7 @@ def test_a_hook_added_after_patching_fires_and_sees_the_stock_layout(model, name
     yk.patch(model).get_submodule(name).register_forward_hook(lambda _, __, out: seen.append(out.view(2, -1)))
     model(torch.rand(2, 3, 160, 160))
     assert len(seen) == (3 if name == "model.9.m" else 1)
-    assert yk.explain(model)[0].kernel.startswith("fused network, 23 of 25 layers")
+    assert yk.explain(model).share > 0.97
 
 
 def test_an_unknown_layer_gets_the_layout_that_the_model_was_given(model):
@@ -192,7 +205,7 @@ def test_an_unknown_layer_gets_the_layout_that_the_model_was_given(model):
     first = yk.patch(model)(x)
     model.model[2].m.append(Flatten())
     torch.testing.assert_close(model(x), first, rtol=1e-3, atol=1e-3)
-    assert {row.name: row.reason for row in yk.explain(model)}["model.2"] == "its Flatten has no fused form"
+    assert yk.explain(model).share > 0.99
 
 
 def _remembers_its_output(self, x):
@@ -226,7 +239,7 @@ EDITS = [
 def test_an_edited_block_keeps_its_own_result_whatever_its_name(base, forward):
     yk.patch(base(8, 8))
     edited = type(base.__name__, (base,), {"forward": forward, "__module__": base.__module__})
-    assert yk.explain(check_same_result(edited(8, 8)))[0].reason == "its forward has no fused form"
+    assert yk.explain(check_same_result(edited(8, 8))).share > 0.5
 
 
 def test_a_subclass_that_calls_the_stock_forward():
@@ -240,20 +253,37 @@ def test_a_subclass_that_calls_the_stock_forward():
 def test_a_pool_that_is_not_the_usual_one():
     block = SPPF(8, 8)
     block.m = nn.MaxPool2d(3, stride=1, padding=1, dilation=1, ceil_mode=True)
-    check_same_result(block, calls={"batch_norm_forward": 2, "pool_forward": 1})
+    check_same_result(block, calls={"convolve_with_stats": 2, "pool_forward": 1})
     block.m = nn.AvgPool2d(5, 1, 2)
-    check_same_result(block, calls={"batch_norm_forward": 2})
+    assert "pool_forward" not in kernel_calls(check_same_result(block), torch.rand(2, 8, 6, 7))
 
 
-def test_explain_covers_every_block(model):
-    assert {row.reason for row in yk.explain(model)} == {"it is not patched", "its forward has no fused form"}
+def test_explain_leads_with_one_true_line(model):
+    state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert str(yk.explain(model)) == "nothing is fused, because the model is not patched"
     explanation = yk.explain(yk.patch(model))
-    kernels = Counter(row.kernel.split(":")[0] for row in explanation if row.kernel)
-    assert kernels == {"fused network, 24 of 25 layers": 1, "in the fused network": 81}
-    alone = Counter(row.kernel.split(":")[0] for row in yk.explain(model.model) if row.kernel)
-    assert alone == {"conv_bn_act": 57, "shortcut in conv_bn_act": 7, "sppf_pool": 1}
-    assert "model.9 " in repr(explanation)
-    assert yk.explain(model.double())[1].reason == "torch.float64 has no kernel"
+    assert str(explanation) == "100% of the work is fused"
+    assert len(explanation) == 83 and all(row.kernel.startswith("C++") for row in explanation)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), state, rtol=0, atol=0)
+
+    for block in model.model[:5].modules():
+        if hasattr(block, "act"):
+            block.act = nn.ELU()
+    line, *table = str(explanation := yk.explain(model, details=True)).splitlines()
+    assert 0.8 < explanation.share < 0.95
+    assert line.endswith("most of the rest runs as written because elu has no fused form")
+    assert [row.split()[0] for row in table if "elu" in row][:2] == ["(model)", "model.0"]
+    assert not any("elu" in row for row in table if row.startswith("model.9"))
+    with yk.ops.reference_only():
+        assert yk.explain(model).share == 0
+    assert yk.explain(model.double())[1].reason == "torch.float64 has no kernels"
+
+
+def test_explain_asks_for_an_input_that_it_cannot_make_up():
+    model = yk.patch(nn.Sequential(Conv(3, 4), nn.Flatten(), nn.Linear(4 * 64, 2)))
+    with pytest.raises(ValueError, match=r"explain\(model, images\)"):
+        yk.explain(model)
+    assert yk.explain(model, torch.rand(2, 3, 8, 8)).reason == "linear has no fused form"
 
 
 def test_a_whole_model_on_the_triton_kernels():

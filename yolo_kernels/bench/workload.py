@@ -46,6 +46,6 @@ def random_targets(setup: Setup, classes: int) -> Tensor:
 
 def stock_loss(model: models.DetectionModel) -> tuple[str, Any]:
     """Upstream's loss if it is installed and applies, otherwise ours in plain PyTorch, and which it is."""
-    if upstream.is_installed() and not model.head.classic:
+    if upstream.is_installed() and not getattr(model.head, "classic", False):
         return "upstream", upstream.load("utils.loss").ComputeLoss(model)
     return "reference", reference_only()(ComputeLoss(model))

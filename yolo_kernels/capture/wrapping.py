@@ -7,19 +7,17 @@ since copies of the model may need it. It calls the original for any instance th
 
 import functools
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as registry
-
-from ..runtime.dispatch import is_compiled, is_traced
 
 SWITCH = "_yolo_kernels_patched"
 
 Function = Callable[..., Any]
 
 _originals: dict[Function, Function] = {}
+_arounds: dict[Function, tuple[Function, ...]] = {}
 
 
 def original(function: Function) -> Function:
@@ -54,25 +52,27 @@ def has_hooks(module: nn.Module) -> bool:
     return any(hook_tables(module))
 
 
-def wrap(module: nn.Module, name: str, fused: Function) -> None:
-    """Switch a module on, so that its method `name` first tries `fused(original, module, x, ...)`.
+def wrap(kind: type, name: str, around: Function, is_on: Function = is_switched_on) -> None:
+    """Make the method `name` of a class call `around(method, module, args, kwargs)` for switched modules."""
+    stock, own = getattr(kind, name), vars(kind).get(name)
+    if around in _arounds.get(stock, ()):
+        return
 
-    `fused` returns a string, the reason, when it declines a call.
-    """
-    owner = next(cls for cls in type(module).__mro__ if name in vars(cls))
-    stock = original(vars(owner)[name])
-    if vars(owner)[name] is stock:
+    def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Looked up on each call, since tracers replace `nn.Module.__call__` for a while."""
+        return getattr(super(kind, self), name)(*args, **kwargs)  # type: ignore[arg-type]
 
-        @functools.wraps(stock)
-        def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if args and SWITCH in self.__dict__ and (not is_traced(args[0]) or is_compiled()):
-                result = fused(stock, self, *args, **kwargs)
-                if type(result) is not str:
-                    return result
-            return stock(self, *args, **kwargs)
+    method = own or inherited
 
-        _originals[wrapper] = stock
-        setattr(owner, name, wrapper)
-    if "forward" in vars(module) and forward_of(module) is stock:  # `fuse()` bound it before it was wrapped
-        vars(module)["forward"] = MethodType(vars(owner)[name], module)
-    vars(module)[SWITCH] = True
+    @functools.wraps(stock)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return around(method, self, args, kwargs) if is_on(self) else method(self, *args, **kwargs)
+
+    _originals[wrapper], _arounds[wrapper] = original(stock), (*_arounds.get(stock, ()), around)
+    setattr(kind, name, wrapper)
+
+
+def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return list(model.named_modules())

@@ -17,7 +17,7 @@ class Trigger(NamedTuple):
 
 
 TRIGGERS = (
-    Trigger("models.yolo", "Model", "families.yolov5.swaps.model"),
+    Trigger("models.yolo", "Model", "patching.accelerated_models"),
     Trigger("utils.loss", "ComputeLoss", "families.yolov5.swaps.loss"),
     Trigger("utils.segment.loss", "ComputeLoss", "families.yolov5.swaps.targets"),
     Trigger("utils.general", "non_max_suppression", "families.yolov5.swaps.nms"),

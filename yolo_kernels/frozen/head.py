@@ -1,87 +1,50 @@
-"""A frozen head on the CPU: from its features to decoded rows, with no logits in between."""
+"""A known head with constant weights: from its features to decoded rows, or to boxes."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..conv import operands as maps
-from ..conv.arenas import OutputPool
-from ..conv.cpu import DIRECT, pack
-from ..ops.decode import check_size
-from ..ops.nms import OP as NMS
-from ..runtime.dispatch import is_traced
-from ..runtime.target_checks import readable
+from .. import ops
+from ..families.yolov5.head import HeadParams
+from ..kernels.convolver import POINTWISE
+from ..plan.builder import Builder
+from ..plan.params import ConvParams
+from ..reference.head_loss import by_anchor
+from .cpu_head import CpuHead
+from .plan import FrozenPlan
 
-_OBJECTNESS = 4
+_LOGIT_ALIGNMENT = 8  # channels: the usual 255 would rule out wide loads and stores
 
 
-class Predictor:
-    """`weights` and `biases` are those of each level's 1 x 1 convolution. The rest is as for `ops.decode`."""
+class FrozenHead:
+    """In float32 on a CPU it is one kernel that writes no logits. Elsewhere it is a plan, then an op."""
 
-    def __init__(
-        self,
-        weights: Sequence[Tensor],
-        biases: Sequence[Tensor],
-        anchors: Tensor,
-        strides: Tensor,
-        classic: bool,
-    ) -> None:
-        self._arguments = weights, biases, anchors, strides, classic
-        self._weights, self._biases, self._anchors, self._strides, self._classic = self._arguments
-        self._channels = len(biases[0]) // anchors.shape[1]
-        self._linears: dict[Any, list[Any]] = {}
-        self._results = OutputPool()
+    def __init__(self, params: HeadParams) -> None:
+        self._params, self._on_cpu = params, CpuHead(params)
+        builder, padded, logits = Builder(), [], []
+        for weight, bias in zip(params.weights, params.biases, strict=True):
+            padding = 0, -len(weight) % _LOGIT_ALIGNMENT
+            padded.append(ConvParams(F.pad(weight, (0, 0) * 3 + padding), F.pad(bias, padding)))
+            logits.append(builder.convolve(builder.input(weight.shape[1]), POINTWISE, len(padded[-1].weight)))
+        self._convolutions = FrozenPlan(builder.finish(logits), padded)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, self._arguments
-
-    def __call__(self, features: Sequence[Tensor], threshold: float | None = None) -> Tensor | None:
-        """The decoded rows, or None if the kernels cannot make them.
-
-        With a `threshold`, only the rows whose objectness is above it, in order, and then zeros.
-        """
-        kernels = NMS.kernels(features[0])
-        if not hasattr(kernels, "predict") or not self._fits(features):
-            return None
-        images = len(features[0])
-        rows = self._anchors.shape[1] * sum(x.shape[2] * x.shape[3] for x in features)
-        check_size(rows, self._channels)
-        if kernels not in self._linears:
-            self._linears[kernels] = [
-                self._split(kernels, *own) for own in zip(self._weights, self._biases, strict=True)
-            ]
-        levels = [(maps.dense(x), *own) for x, own in zip(features, self._linears[kernels], strict=True)]
-        head, passed, counts = (levels, self._anchors, readable(self._strides), self._classic), None, None
-        if threshold is not None:
-            passed = features[0].new_empty((images, rows), dtype=torch.int32)
-            counts = passed.new_empty(images)
-            kernels.screen(head, threshold, passed, counts)
-            rows = max(counts.tolist())
-        decoded = self._results.take((images, rows, self._channels))
-        if rows:
-            kernels.predict(head, passed, counts, decoded)
-        return decoded
-
-    def _fits(self, features: Sequence[Tensor]) -> bool:
-        return len(features) == len(self._weights) and all(
-            not is_traced(x)
-            and x.is_cpu
-            and x.dtype == weight.dtype == self._anchors.dtype == torch.float32
-            and x.dim() == 4
-            and x.numel() > 0
-            and x.shape[:2] == (len(features[0]), weight.shape[1])
-            for x, weight in zip(features, self._weights, strict=True)
+    def decoded(self, features: Sequence[Tensor]) -> Tensor:
+        if (rows := self._on_cpu(features)) is not None:
+            return rows
+        return ops.decode(
+            self.logits(features), self._params.anchors, self._params.strides, self._params.classic
         )
 
-    def _split(self, kernels: Any, weight: Tensor, bias: Tensor) -> tuple[Any, Any]:
-        """A level's convolution by anchor, and the part of it that gives every anchor's objectness."""
+    def boxes(self, features: Sequence[Tensor], options: dict[str, Any]) -> ops.PaddedBoxes:
+        if (rows := self._on_cpu(features, options["conf_thres"])) is not None:
+            return ops.nms(rows, **options)
+        params = self._params
+        return ops.nms_from_logits(
+            self.logits(features), params.anchors, params.strides, classic=params.classic, **options
+        )
 
-        def linear(outputs: slice) -> tuple[Tensor, Tensor]:
-            part = weight[outputs]
-            return pack(kernels, part, [len(part)], DIRECT).values, bias[outputs].contiguous()
-
-        step = self._channels
-        by_anchor = [linear(slice(first, first + step)) for first in range(0, len(bias), step)]
-        return by_anchor, linear(slice(_OBJECTNESS, None, step))
+    def logits(self, features: Sequence[Tensor]) -> list[Tensor]:
+        outputs, anchors = len(self._params.biases[0]), self._params.anchors.shape[1]
+        return [by_anchor(x[:, :outputs], anchors) for x in self._convolutions(features)]

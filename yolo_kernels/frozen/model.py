@@ -1,69 +1,66 @@
 """`freeze`."""
 
-import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..capture.wrapping import forward_of, has_hooks
-from ..conv.arenas import WorkspacePool
-from ..cuda_graphs.inference import Graphs
-from ..families.yolov5 import head
-from ..families.yolov5.head_recognition import reads_classic
-from ..families.yolov5.head_scoring import is_pointwise, only_runs_the_layers
-from ..kernels.convolver import POINTWISE
-from ..models.folding import fold
+from ..capture import entry
+from ..capture.copying import copy_of
+from ..capture.wrapping import has_hooks, modules_of
+from ..cuda_graphs.cache import GraphCache, is_graphable
+from ..families.yolov5 import head, is_stateless
 from ..ops.nms import OP as NMS
-from ..patching import detector
-from ..patching.blocks import is_foldable
-from ..patching.stages import Stage, run_stages
-from ..patching.switching import modules_of, patch
-from ..plan.ir import Builder
-from ..plan.params import ConvParams
-from ..reference.head_loss import by_anchor
+from ..ops.nms import non_max_suppression
+from ..patching.switching import patch
 from ..runtime.checks import check_feature_map
-from ..runtime.nms_arguments import Classes, chosen_classes, fraction, whole_number
-from ..runtime.normalization import NormActArgs
-from .head import Predictor
-from .plan import FrozenPlan
+from ..runtime.dispatch import KERNEL_DTYPES
+from ..runtime.nms_arguments import Classes, box_limit, chosen_classes, fraction
+from .body import Body
+from .head import FrozenHead
+from .session import FrozenSession
 
-_NMS_OPTIONS = "conf_thres", "iou_thres", "classes", "agnostic", "multi_label", "max_det"
-_LOGIT_ALIGNMENT = 8  # channels: the usual 255 would rule out wide loads and stores
+_VERSION = 1  # of a saved frozen model
 
 
 class Frozen:
-    """A detector's snapshot for inference. See `freeze`."""
+    """A model's snapshot for inference. See `freeze`."""
 
-    def __init__(self, model: Any) -> None:
-        """Takes a patched model that nothing else holds."""
-        traced = detector.traced(model)
-        *self._body, last = traced.stages
-        self._is_all_known = traced.may_change_layout  # other code might fail a capture
-        self._head_layer = last.layers[0]
-        self._head: Any = self._head_layer.module
-        self._classic = reads_classic(type(self._head).forward) and self._head.classic
-        self._programs: dict[Any, FrozenPlan] = {
-            stage.plan: _program_of(stage) for stage in self._body if stage.plan
-        }
-        self._convolutions = _convolutions_of(self._head)
-        self._predictor = _predictor_of(self._head, self._classic)
-        self._graphs, self._memories = Graphs(), WorkspacePool()
-        first = next(module for module in model.modules() if isinstance(module, nn.Conv2d)).weight
+    def __init__(self, model: nn.Module) -> None:
+        """Takes a model in evaluation mode that nothing else holds."""
+        self._model, self._session, self._graphs = patch(model), FrozenSession(model), GraphCache()
+        for module in model.modules():  # a wrapper that takes no tensor leaves the recording to its children
+            vars(module)[entry.SESSION] = self._session
+        tensors = (module.weight for module in model.modules() if isinstance(module, nn.Conv2d))
+        first = next(tensors, next(model.parameters(), torch.empty(0)))
         self.device, self.dtype = first.device, first.dtype
-        self.stride: Tensor = self._head.stride.clone()
-        self.nc: int = self._head.nc
-        self.names = getattr(model, "names", None)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """The decoded (batch, rows, 5 + nc) predictions for (batch, channels, height, width) images."""
-        self._check(x)
-        with torch.autocast(x.device.type, enabled=False), torch.no_grad():
-            return self._graphs(self._decoded, x, key="decoded") if self._is_all_known else self._decoded(x)
+        last = head.last_head(model)
+        self._returns_decoded = last is not None
+        params = None if last is None else head.describe(last)
+        self._parts = (
+            None if last is None or params is None else (Body(model, last, self._session), FrozenHead(params))
+        )
+        heads: list[Any] = [m for m in model.modules() if hasattr(m, "anchors") and hasattr(m, "nc")]
+        self._head: Any = heads[0] if len(heads) == 1 else None
+        stride = getattr(self._head or model, "stride", None)
+        self.stride: Any = stride.clone() if isinstance(stride, Tensor) else stride
+        self.nc: Any = getattr(self._head or model, "nc", None)
+        self.names = next((module.names for module in model.modules() if hasattr(module, "names")), None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (_VERSION, self._model)
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """What the model returns. For a detector, only the (batch, rows, 5 + nc) predictions."""
+        if self._parts is not None and not (args or kwargs) and self._has_kernels(x):
+            frozen_head = self._parts[1]
+            return self._run_parts(x, lambda features: [frozen_head.decoded(features)], "decoded")[0]
+        output = self._run_model(x, *args, **kwargs)
+        return output[0] if self._returns_decoded else output
 
     def detect(
         self,
@@ -75,123 +72,100 @@ class Frozen:
         multi_label: bool = False,
         max_det: int = 300,
     ) -> list[Tensor]:
-        """Each image's (boxes, 6) detections. The arguments and results are `non_max_suppression`'s."""
-        self._check(x)
-        settings = (
-            *(fraction("conf_thres", conf_thres), fraction("iou_thres", iou_thres)),
-            *(chosen_classes(classes, self.nc), bool(agnostic), bool(multi_label)),
-            whole_number("max_det", max_det),
-        )
-        find = functools.partial(self._boxes, settings)
-        with torch.autocast(x.device.type, enabled=False), torch.no_grad():
-            # The reference waits for the device.
-            can_be_captured = self._is_all_known and NMS.kernels(x) is not None
-            return (self._graphs(find, x, key=settings) if can_be_captured else find(x)).unpadded()
+        """Each image's (boxes, 6) detections. The arguments and results are `non_max_suppression`'s.
 
-    def _check(self, x: Tensor) -> None:
+        A segmentation model's boxes are followed by their mask coefficients.
+        """
+        if self._head is None or not (head.is_head(self._head) or is_stateless(self._head)):
+            raise ValueError(
+                "detect needs a model with one known head. If yours returns YOLOv5's predictions, call "
+                "`yk.non_max_suppression(frozen(x))`"
+            )
+        options = {
+            "conf_thres": fraction("conf_thres", conf_thres),
+            "iou_thres": fraction("iou_thres", iou_thres),
+            "classes": chosen_classes(classes, self.nc),
+            "agnostic": bool(agnostic),
+            "multi_label": bool(multi_label),
+            "max_det": box_limit(max_det),
+        }
+        if self._parts is None or not self._has_kernels(x):
+            masks = getattr(self._head, "nm", 0)
+            return non_max_suppression(self._predictions(x, 5 + self.nc + masks), nm=masks, **options)
+        frozen_head = self._parts[1]
+        # The reference waits for the device, and so does NMS without a limit.
+        key = tuple(options.values()) if NMS.kernels(x) is not None and max_det is not None else None
+        found = self._run_parts(x, lambda features: list(frozen_head.boxes(features, options)), key)
+        return ops.PaddedBoxes(*found).unpadded()
+
+    def _predictions(self, x: Any, channels: int) -> Tensor:
+        output = self._run_model(x)
+        rows = output[0] if isinstance(output, tuple | list) else output
+        if not (isinstance(rows, Tensor) and rows.dim() == 3 and rows.shape[2] == channels):
+            raise ValueError(
+                f"detect needs the model to return its head's (batch, rows, {channels}) predictions first"
+            )
+        return rows
+
+    def _has_kernels(self, x: Any) -> bool:
         check_feature_map("x", x)
         if x.device != self.device:
             raise ValueError(f"x is on {x.device}, but the model was frozen on {self.device}")
+        return self.dtype in KERNEL_DTYPES and entry.can_record(x)
 
-    def _decoded(self, x: Tensor) -> Tensor:
-        if isinstance(predicted := self._predicted(x), Tensor):
-            return predicted
-        return ops.decode(predicted, self._head.anchors, self._head.stride, self._classic)
+    def _run_model(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self.device.type, enabled=False), torch.no_grad():
+            return self._model(
+                x.to(self.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, *args, **kwargs
+            )
 
-    def _boxes(self, settings: tuple[Any, ...], x: Tensor) -> ops.PaddedBoxes:
-        options = dict(zip(_NMS_OPTIONS, settings, strict=True))
-        if isinstance(predicted := self._predicted(x, options["conf_thres"]), Tensor):
-            return ops.nms(predicted, **options)
-        anchors, strides = self._head.anchors, self._head.stride
-        return ops.nms_from_logits(predicted, anchors, strides, classic=self._classic, **options)
-
-    def _predicted(self, x: Tensor, threshold: float | None = None) -> Tensor | list[Tensor]:
-        """What the predictor gives, if it can run, and otherwise each level's logits."""
-
-        def run_head(features: Sequence[Tensor]) -> Tensor | list[Tensor]:
-            decoded = self._predictor(features, threshold) if self._predictor else None
-            return self._logits(features) if decoded is None else decoded
-
-        return self._run(x, run_head)
-
-    def _run(self, x: Tensor, run_head: Callable[[Sequence[Tensor]], Any]) -> Any:
-        def run_plan(stage: Stage, inputs: list[Any]) -> list[Tensor] | None:
-            # Any layer but a plain head, or a hook on one, might keep what it is given.
-            lends = stage is self._body[-1] and self._predictor is not None
-            return self._programs[stage.plan](inputs, memory, lends)
-
-        stages = [*self._body, Stage([self._head_layer._replace(module=run_head)])]
-        with self._memories.lease() as memory:
-            return run_stages(stages, x.to(self.dtype), run_plan)
-
-    def _logits(self, features: Sequence[Tensor]) -> list[Tensor]:
-        if self._convolutions is None or (maps := self._convolutions(features)) is None:
-            return head.logit_views(self._head, features)
-        return [by_anchor(x[:, : self._head.na * self._head.no], self._head.na) for x in maps]
+    def _run_parts(
+        self, x: Tensor, finish: Callable[[Sequence[Tensor]], list[Tensor]], key: Hashable
+    ) -> list[Tensor]:
+        """With a `key` that stands for `finish`, the whole call may be one CUDA graph."""
+        assert self._parts is not None
+        body = self._parts[0]
+        try:
+            with torch.autocast(self.device.type, enabled=False), torch.no_grad(), entry.apart():
+                trace = body.trace_for(x := x.detach().to(self.dtype))
+                if trace is None or key is None or not is_graphable(x):
+                    return body.run(x, trace, finish)
+                run = functools.partial(body.run, trace=trace, finish=finish)
+                return self._graphs(lambda inputs, _: run(inputs[0]), [x], [], (key, trace.schedule), 0)
+        except RuntimeError as error:
+            if any(side % (stride := int(self.stride.max())) for side in x.shape[2:]):
+                raise ValueError(
+                    f"the images' sides must be multiples of the model's stride, {stride}"
+                ) from error
+            raise
 
 
-def _program_of(stage: Stage) -> FrozenPlan:
-    assert stage.plan is not None
-    return FrozenPlan(stage.plan, stage.units())
-
-
-def _predictor_of(last: Any, classic: bool) -> Predictor | None:
-    if not all(map(is_pointwise, last.m)):
-        return None
-    weights, biases = [conv.weight for conv in last.m], [conv.bias for conv in last.m]
-    return Predictor(weights, biases, last.anchors, last.stride, classic)
-
-
-def _convolutions_of(last: Any) -> FrozenPlan | None:
-    """The head's convolutions."""
-    if not all(map(is_pointwise, last.m)):
-        return None
-    builder, units, logits = Builder(), [], []
-    for conv in last.m:
-        logits.append(builder.convolve(builder.input(), POINTWISE))
-        padding = 0, -len(conv.weight) % _LOGIT_ALIGNMENT
-        block = NormActArgs(None, None, None, F.pad(conv.bias, padding), False, 0.0, 0.0, "none", 0.0)
-        units.append(ConvParams(F.pad(conv.weight, (0, 0) * 3 + padding), block))
-    return FrozenPlan(builder.finish(logits), units)
-
-
-def _only_detector(model: nn.Module) -> nn.Module:
-    found = [module for _, module in modules_of(model) if detector.is_detector(module)]
-    if len(found) != 1:
-        raise ValueError(f"freeze needs one YOLOv5 or YOLOv3 detector, but the model holds {len(found)}")
-    forward = forward_of(found[0])
-    if forward is None or has_hooks(found[0]) or not only_runs_the_layers(forward):
+def restore(version: int, model: nn.Module) -> Frozen:
+    """What loads a saved frozen model. Saved files name this function, so it stays where it is."""
+    if version > _VERSION:
         raise ValueError(
-            "freeze runs a detector's layers, but this one has hooks or does more in its forward"
+            f"this frozen model has format {version}, but this release reads {_VERSION}. Upgrade"
         )
-    return found[0]
+    return freeze(model)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """DistributedDataParallel, DataParallel and `torch.compile` compute nothing of their own."""
+    children = list(model.children())
+    is_transparent = type(model).__module__.startswith(("torch.nn.parallel.", "torch._dynamo."))
+    return (
+        _unwrapped(children[0]) if is_transparent and len(children) == 1 and not has_hooks(model) else model
+    )
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def freeze(model: nn.Module) -> Frozen:
-    """A snapshot of a detector for inference, on its device and in its dtype, at any input size.
+    """A snapshot of a model for inference, on its device and in its dtype, at any input size.
 
-    `frozen(x)` gives the decoded predictions, and `frozen.detect(x, conf_thres=...)` the boxes of each image.
-    Later changes to `model` do not reach it, and any number of threads may call it at once.
-
-    Args:
-        model: A YOLOv5 or YOLOv3 detector, or a wrapper of one such as DistributedDataParallel.
-
-    Raises:
-        ValueError: It holds no detector, or several, or one that does not end in a standard Detect.
+    `frozen(x)` gives what the model gives in evaluation mode; for a detector, its decoded predictions alone.
+    `frozen.detect(x, conf_thres=...)` gives the boxes of each image. Later changes to `model` do not reach
+    the snapshot, any number of threads may call it at once, and `torch.save` saves it.
     """
-    model = patch(copy.deepcopy(_only_detector(model))).eval().requires_grad_(False)
-    model.zero_grad()
-    block: Any
-    for block in list(model.modules()):
-        if is_foldable(block):
-            fold(block)
-            block.conv.to(memory_format=torch.channels_last)
-    stages = detector.traced(model).stages
-    last = stages[-1].layers[-1].module if stages else None
-    if last is None or not head.is_head(last):
-        raise ValueError(f"freeze needs a detector that ends in a standard Detect, not {type(last).__name__}")
-    if reason := head.obstacle(last):
-        raise ValueError(f"the Detect cannot be frozen, since {reason}")
-    return Frozen(model)
+    modules_of(model)
+    return Frozen(copy_of(_unwrapped(model)).eval().requires_grad_(False))

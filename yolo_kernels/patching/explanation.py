@@ -1,99 +1,151 @@
 """`explain`."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..capture.wrapping import forward_of, is_switched_on
-from ..families.yolov5 import head
-from ..runtime.dispatch import KERNEL_DTYPES, Op
-from . import detector
-from .blocks import fusion_of
-from .stages import Stage
-from .switching import modules_of
+from ..capture import entry, recorder
+from ..capture.copying import copy_of
+from ..capture.torch_patches import patched_function
+from ..capture.work import Summary, Work, summarize
+from ..capture.wrapping import is_switched_on, modules_of
+from ..ops.batch_norm_act import OP as BATCH_NORM
+from ..runtime.dispatch import KERNEL_DTYPES
+
+_SIDE = 256  # of the made-up picture: a multiple of every usual stride
 
 
 class Row(NamedTuple):
     name: str
     type: str
     kernel: str | None
-    """The fused op and its back end, if one runs."""
+    """The back end, if most of the block's work is fused."""
     reason: str | None
-    """Why none does."""
+    """The main reason for the work that is not."""
+    share: float
+    """Of the block's work, that which is fused."""
 
 
 class Explanation(list[Row]):
-    """One row per block. It prints as a table."""
+    """One row per block. It prints as one line, and with `details` as a table under that line."""
+
+    def __init__(self, rows: Iterable[Row], summary: Summary, details: bool) -> None:
+        super().__init__(rows)
+        self.share, self.reason = summary
+        self._details = details
 
     def __repr__(self) -> str:
-        cells = [(row.name or "(model)", row.type, row.kernel or f"stock: {row.reason}") for row in self]
-        name_width, type_width = (max((len(line[i]) for line in cells), default=0) for i in (0, 1))
-        return "\n".join(f"{name:{name_width}}  {kind:{type_width}}  {note}" for name, kind, note in cells)
+        lines = [str(Summary(self.share, self.reason))]
+        if self._details and self:
+            cells = [(row.name or "(model)", row.type, _note(row)) for row in self]
+            name_width, type_width = (max(len(line[i]) for line in cells) for i in (0, 1))
+            lines += [f"{name:{name_width}}  {kind:{type_width}}  {note}" for name, kind, note in cells]
+        return "\n".join(lines)
 
 
-def _detector_verdict(module: nn.Module) -> tuple[str | None, str | None]:
-    stages = detector.traced(module).stages
-    if planned := sum(len(stage.layers) for stage in stages if stage.plan):
-        layers = sum(len(stage.layers) for stage in stages)
-        return _kernel(_a_weight_of(module), f"fused network, {planned} of {layers} layers", "batch_norm_act")
-    return None, "none of its layers can be fused with another"
+def _note(row: Row) -> str:
+    if row.kernel is None:
+        return f"stock: {row.reason}"
+    return row.kernel if row.reason is None else f"{row.kernel}, {row.share:.0%}; {row.reason}"
 
 
-def _stages_by_module(model: nn.Module) -> dict[nn.Module, Stage]:
-    """The stage of each layer of a patched detector, and of each block inside a planned layer."""
-    detectors = [
-        module for module in model.modules() if is_switched_on(module) and detector.is_detector(module)
-    ]
-    return {
-        block: stage
-        for module in detectors
-        for stage in detector.traced(module).stages
-        for layer in stage.layers
-        for block in (layer.module.modules() if stage.plan else [layer.module])
-    }
+def obstacle(model: nn.Module, x: Tensor) -> str | None:
+    """Why nothing at all is recorded in a call on `x`."""
+    if not any(map(is_switched_on, model.modules())):
+        return "the model is not patched"
+    if x.is_floating_point() and x.dtype not in KERNEL_DTYPES:
+        return f"{x.dtype} has no kernels"
+    if name := patched_function():
+        return f"{name} has been replaced"
+    if not entry.can_record(x):
+        backend = BATCH_NORM.backend(x.device)
+        if backend.kernels is None:
+            return backend.problem or f"{x.device.type} has no kernels"
+        return "a tracer, a torch function mode or `reference_only` is active"
+    return None
 
 
-def _verdict(module: nn.Module, stage: Stage | None) -> tuple[str | None, str | None]:
-    is_detector, fusion = detector.is_detector(module), fusion_of(forward_of(module))
-    is_head = head.is_head(module)
-    if stage and stage.plan and str not in map(type, units := stage.units()):
-        return _kernel(units[0].weight, "in the fused network", "batch_norm_act")
-    if not is_detector and not is_head and fusion is None:
-        return None, stage.obstacle if stage else "its forward has no fused form"
-    if not is_switched_on(module):
-        return None, "it is not patched"
-    if is_head:
-        reason = head.obstacle(module)
-        return (None, reason) if reason else _kernel(_a_weight_of(module), "decode", "decode")
-    if fusion is None:
-        return _detector_verdict(module)
-    if isinstance(reason := fusion.arguments(module), str):
-        return None, reason
-    return _kernel(_a_weight_of(module), fusion.title, fusion.op)
+def _made_up_input(model: nn.Module) -> Tensor:
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    if first is None:
+        raise ValueError(
+            "the model has no convolution to tell its input by. Pass one: explain(model, images)"
+        )
+    channels = first.in_channels
+    holders = (module for module in model.modules() if type(module).__name__ == "Focus")
+    if any(first in holder.modules() for holder in holders):
+        channels //= 4  # it stacks each square of four pixels first
+    return first.weight.new_zeros(2, channels, _SIDE, _SIDE).detach()
 
 
-def _a_weight_of(module: nn.Module) -> Tensor:
-    return next(module.parameters(), torch.empty(0))
+class _Spans:
+    """Notes which of the recorder's operators each block calls."""
+
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        self._marks: dict[nn.Module, list[Any]] = {}
+        for block in blocks:
+            self._marks[block] = []
+            # A hook would make a head run as written, so the instance's own call is wrapped instead.
+            vars(block)["_call_impl"] = self._marking(block, block._call_impl)
+
+    def _marking(self, block: nn.Module, call: Any) -> Any:
+        def mark() -> Any:
+            own = recorder.current()
+            return own and (own, own.node.depth, len(own.unrecorded))
+
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            start, result = mark(), call(*args, **kwargs)
+            self._marks[block].append((start, mark()))
+            return result
+
+        return marked
+
+    def work(self, block: nn.Module, recorded: dict[Any, dict[int, Work]]) -> list[Work]:
+        works: list[Work] = []
+        for start, end in self._marks[block]:
+            if start is not None and (own := recorded.get(start[0])) is not None:
+                works += [own[position] for position in range(start[1], end[1]) if position in own]
+                works += start[0].unrecorded[start[2] : end[2]]
+        return works
 
 
-def _kernel(tensor: Tensor, title: str, op: str) -> tuple[str | None, str | None]:
-    if tensor.dtype not in KERNEL_DTYPES:
-        return None, f"{tensor.dtype} has no kernel"
-    backend = Op.registry[op].backend(tensor.device)
-    if backend.kernels is None:
-        return None, backend.problem or f"{tensor.device.type} has no kernel"
-    return f"{title}: {backend.name}", None
+def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanation:
+    """What share of the model's work a call would fuse now, and the main reason for the rest.
 
-
-def explain(model: nn.Module) -> Explanation:
-    """For each block, the kernel that a call would run now, or why none would.
-
-    PyTorch's own layers are left out: they belong to the block that holds them.
+    It calls a copy of the model once, on `inputs` or else on a made-up batch of pictures. The result is
+    also a list with one `Row` for each block, which `details` prints.
     """
-    modules, stages = modules_of(model), _stages_by_module(model)
-    return Explanation(
-        Row(name, type(module).__name__, *_verdict(module, stages.get(module)))
-        for name, module in modules
-        if not type(module).__module__.startswith("torch.")
-    )
+    modules_of(model)
+    is_made_up, twin = not inputs, copy_of(model)
+    inputs = inputs or (_made_up_input(twin),)
+    blocks = {name: m for name, m in modules_of(twin) if not type(m).__module__.startswith("torch.")}
+    x = entry.first_tensor(inputs)
+    if isinstance(x, Tensor) and (reason := obstacle(twin, x)):
+        rows = (Row(name, type(block).__name__, None, reason, 0.0) for name, block in blocks.items())
+        return Explanation(rows, Summary(0.0, reason), details)
+
+    spans, recordings = _Spans(blocks.values()), []
+    gpus = {p.device.index for p in twin.parameters() if p.is_cuda}
+    try:
+        with (
+            torch.random.fork_rng(gpus),
+            entry.using(listeners=(lambda _, own: recordings.append(own),), graphs_training=False),
+        ):
+            twin(*inputs)
+    except Exception as error:
+        if is_made_up:
+            raise ValueError(
+                f"the model failed on a made-up batch ({error}). Pass one: explain(model, images)"
+            ) from error
+        raise
+    recorded = {recording: recording.work() for recording in recordings}
+    whole = summarize(work for own, works in recorded.items() for work in (*works.values(), *own.unrecorded))
+    backend = BATCH_NORM.backend(recordings[0].device).name if recordings else None
+
+    def row(name: str, block: nn.Module) -> Row:
+        share, reason = summarize(spans.work(block, recorded))
+        return Row(name, type(block).__name__, backend if share >= 0.5 else None, reason, share)
+
+    return Explanation((row(*item) for item in blocks.items()), whole, details)

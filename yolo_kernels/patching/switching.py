@@ -4,48 +4,51 @@ from typing import TypeVar
 
 from torch import nn
 
-from ..capture.wrapping import SWITCH, wrap
+from ..capture import entry
+from ..capture.wrapping import SWITCH, modules_of
 from ..families.yolov5 import head
-from . import detector
-from .blocks import fusion_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# Wrappers that hand tensors to native code of their own. The model inside one records its own calls.
+_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "torch.jit.", "torch.fx.")
 
-def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    return list(model.named_modules())
+
+def is_wrapper(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith(_WRAPPERS) for kind in type(module).__mro__)
+
+
+def _roots(model: nn.Module) -> list[nn.Module]:
+    return [root for child in model.children() for root in _roots(child)] if is_wrapper(model) else [model]
 
 
 def patch(model: Model, recompute: bool | None = None) -> Model:
-    """Make a model's Conv, Bottleneck, SPP, SPPF and Detect blocks run on the fused ops, and return it.
+    """Make a model run on the fused kernels, and return it.
 
-    It works in place. Blocks are recognised by what they compute, not by their names, and the others are
-    left alone. Modules, parameters and state-dict keys stay as they are.
-    `explain` tells what runs where.
+    It works in place, on any module. The model's own code still runs on every call; the convolutions,
+    BatchNorms, activations, sums, concatenations and pools that it asks for are fused, and any other
+    operator runs as written. Modules, parameters and state-dict keys stay as they are. See also `explain`.
 
-    With `recompute`, a detector keeps only its convolutions' outputs for the backward pass. By default it
-    does so where that costs no time. Patching again without the argument leaves an earlier choice as it is.
+    With `recompute`, only the convolutions' outputs are kept for the backward pass. By default that is done
+    where it costs no time. Patching again without the argument leaves an earlier choice as it is.
     """
-    if recompute and not any(detector.is_detector(module) for _, module in modules_of(model)):
-        raise ValueError(
-            f"recompute needs a YOLOv5 or YOLOv3 detector, but {type(model).__name__} holds none"
-        )
-    for _, module in modules_of(model):
-        for name in ("forward", "forward_fuse"):
-            if fusion := fusion_of(getattr(type(module), name, None)):
-                wrap(module, name, fusion.attempt)
+    modules, roots = modules_of(model), _roots(model)
+    for _, module in modules:
+        is_root = any(module is root for root in roots)
         if head.is_head(module):
             head.switch_on(module)
-        if detector.is_detector(module):
-            detector.switch_on(module, recompute)
+        elif is_root or not (type(module).__module__.startswith("torch.") or is_wrapper(module)):
+            entry.switch_on(module, is_root)
+            if recompute is not None:
+                vars(module)[entry.RECOMPUTE] = bool(recompute)
+    for root in roots:
+        entry.session_of(root)  # now, so that DataParallel's replicas share it
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`, in place, and return the model."""
     for _, module in modules_of(model):
-        vars(module).pop(SWITCH, None)
-        detector.forget(module)
+        for name in (SWITCH, entry.SESSION, entry.RECOMPUTE):
+            vars(module).pop(name, None)
     return model

@@ -117,3 +117,18 @@ raw_allocators = {  # as `devices.allocate`, on the current device
     "cpu": torch._C._dynamo.guards._empty_strided_cpu,
     "cuda": torch._C._dynamo.guards._empty_strided_cuda,
 }
+# Deferred tensors.
+make_wrapper = torch.Tensor._make_wrapper_subclass
+swap_tensors = torch._C._swap_tensor_impl  # exchanges what two Python objects hold, autograd history included
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
+storage_id = torch._C._storage_id
+has_storage = torch._C._has_storage
+without_torch_function = torch._C.DisableTorchFunction
+without_subclass_function = torch._C.DisableTorchFunctionSubclass
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside the `forward` of an autograd.Function
+are_transforms_active = torch._C._are_functorch_transforms_active
+top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+ScriptFunction = torch._C.ScriptFunction
+is_view = torch.Tensor._is_view

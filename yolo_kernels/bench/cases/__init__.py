@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import detection, frozen, head, host, layers, loss, model, training
+from . import detection, edited, frozen, head, host, layers, loss, model, training
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -22,6 +22,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "inference": model.inference,
     "frozen": frozen.frozen,
     "step": model.step,
+    "edited": edited.edited_models,
     "training": training.training,
 }
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import ops, patch, unpatch
-from ...families.yolov5.head import logit_views
+from ... import ops, unpatch
 from ...models import Detect
+from ...ops.decode import decode_and_copy
 from ...ops.nms import non_max_suppression
+from ...reference.head_loss import by_anchor
 from .. import scenes, upstream
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..workload import skeleton
@@ -78,7 +79,7 @@ def logits_contest(head: Detect, levels: list[Tensor], settings: dict[str, Any])
     own = heads["stock"]
 
     def ours(layout: str) -> list[Tensor]:
-        views = logit_views(own, maps[layout])
+        views = [by_anchor(x, own.na) for x in maps[layout]]
         return ops.nms_from_logits(views, own.anchors, own.stride, classic=own.classic, **settings).unpadded()
 
     def peer(layout: str) -> list[Tensor]:
@@ -103,8 +104,14 @@ def decode_contest(setup: Setup, head: Detect, levels: list[Tensor]) -> Contest:
             for layout in maps
         }
 
+    own = heads["stock"]
+
+    def fused(outputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        views = [by_anchor(x, own.na) for x in outputs]
+        return decode_and_copy(views, own.anchors, own.stride, own.classic, copy=True)
+
     return Contest(
-        ours=runs({"": patch(copy.deepcopy(heads["stock"]))}),
+        ours=runs({"": fused}),
         peers=runs(heads | setup.compiled({"stock": heads["stock"]})),
         bytes=3 * sum(logits.nbytes for logits in levels),
         tolerance=tolerance_for(setup.dtype),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import freeze
-from ...cuda_graphs.inference import Graphs
+from ...cuda_graphs.cache import GraphCache
 from ..case import Case, Contest, Setup, shape_label, tolerance_for
 from ..runtimes import runtimes
 from ..workload import skeleton
@@ -32,6 +32,11 @@ def _enliven(model: Any, images: Tensor) -> None:
         biases[:, 5] = 12
 
 
+def _graphed(peer: Any) -> Any:
+    graphs = GraphCache()
+    return torch.no_grad()(lambda x: graphs(lambda inputs, _: [peer(*inputs)], [x], [], peer, 0)[0])
+
+
 @functools.lru_cache(1)
 def _entrants(setup: Setup, shape: tuple[int, ...], is_lifelike: bool) -> tuple[Any, Tensor, dict[str, Any]]:
     """The frozen model, its images, and the peers."""
@@ -46,7 +51,7 @@ def _entrants(setup: Setup, shape: tuple[int, ...], is_lifelike: bool) -> tuple[
     peers = runtimes(model, images) or setup.compiled({"channels-last eager": eager})
     if images.is_cuda:
         for name, peer in list(peers.items()):
-            peers[f"{name}, CUDA graph"] = functools.partial(Graphs(), peer)
+            peers[f"{name}, CUDA graph"] = _graphed(peer)
     return freeze(model), images, peers
 
 

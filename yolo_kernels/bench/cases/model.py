@@ -17,17 +17,15 @@ from ..workload import random_targets, skeleton, stock_loss
 from .layers import LAYOUTS
 
 
-def _entrants(
-    setup: Setup, model: Any, dtype: torch.dtype
-) -> tuple[Any, Tensor, dict[str, tuple[Any, Tensor]]]:
-    """The patched model and its images, and each peer with its own."""
+def stock_peers(setup: Setup, model: Any, dtype: torch.dtype) -> tuple[Tensor, dict[str, tuple[Any, Tensor]]]:
+    """Our images, and each peer with its own."""
     images = torch.rand(setup.batch, model.yaml.get("ch", 3), setup.size, setup.size).to(setup.device, dtype)
     peers = {}
     for name, layout in LAYOUTS.items():
         stock = copy.deepcopy(model).to(memory_format=layout)
         for variant, peer in setup.compiled({f"{name} eager": stock}).items():
             peers[variant] = peer, images.contiguous(memory_format=layout)
-    return patch(model), images, peers
+    return images, peers
 
 
 def _forward_flops(model: Any, images: Tensor) -> int:
@@ -36,10 +34,11 @@ def _forward_flops(model: Any, images: Tensor) -> int:
     return counter.get_total_flops() * len(images)
 
 
-def _step_contest(setup: Setup) -> Contest:
-    model = copy.deepcopy(skeleton(setup.model)).to(setup.device).train()
+def step_contest(setup: Setup, model: Any = None) -> Contest:
+    model = (model or copy.deepcopy(skeleton(setup.model))).to(setup.device).train()
     _, stock = stock_loss(model)
-    model, images, peers = _entrants(setup, model, torch.float32)
+    images, peers = stock_peers(setup, model, torch.float32)
+    patch(model)
     targets = random_targets(setup, model.nc)
     autocast = functools.partial(torch.autocast, setup.device.type, setup.dtype, setup.dtype != torch.float32)
 
@@ -69,12 +68,13 @@ def step(setup: Setup) -> Iterator[Case]:
     """Forward, loss and backward. A CPU takes half the batch, to keep the run short."""
     if setup.device.type == "cpu":
         setup = replace(setup, batch=max(1, setup.batch // 2))
-    yield Case("step", f"{setup.model}, batch {setup.batch}", functools.partial(_step_contest, setup))
+    yield Case("step", f"{setup.model}, batch {setup.batch}", functools.partial(step_contest, setup))
 
 
 def _inference_contest(setup: Setup) -> Contest:
     folded = copy.deepcopy(skeleton(setup.model)).fuse().to(setup.device, setup.dtype)
-    model, images, peers = _entrants(setup, folded, setup.dtype)
+    images, peers = stock_peers(setup, folded, setup.dtype)
+    model = patch(folded)
 
     def run(network: Any, batch: Tensor) -> Run:
         return torch.no_grad()(lambda: network(batch)[0])

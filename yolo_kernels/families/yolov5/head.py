@@ -264,10 +264,3 @@ def _decoded(
     views = [by_anchor(x, anchors.shape[1]) for x in _convolve(features, state)]
     decoded, logits = decode_and_copy(views, anchors, strides, classic, copy=True)
     return [decoded.to(dtype), *logits]
-
-
-COPIES_LOGITS = "_yolo_kernels_copies_logits"  # until its last reader has gone
-
-
-def logit_views(head: Any, features: Sequence[Tensor]) -> list[Tensor]:  # until its last reader has gone
-    return [by_anchor(conv(x), head.na) for conv, x in zip(head.m, features, strict=True)]

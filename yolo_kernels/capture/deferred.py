@@ -1,0 +1,155 @@
+"""A tensor that stands for a result which has not been computed, or not in stock's layout."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from ..runtime import torch_compat as compat
+from .spec import Spec
+
+_GETTERS = (
+    "shape ndim dtype device layout is_cuda is_cpu is_meta is_sparse is_quantized is_nested requires_grad"
+)
+_METHODS = "dim size numel nelement stride is_contiguous is_floating_point element_size get_device __len__"
+
+METADATA = frozenset(
+    {
+        *(getattr(Tensor, name).__get__ for name in _GETTERS.split()),
+        *(getattr(Tensor, name) for name in _METHODS.split()),
+        *(torch.numel, torch.is_floating_point),
+    }
+)
+"""The functions that a deferred tensor answers by itself."""
+
+
+class Owner(Protocol):
+    def realize(self, tensors: "list[Deferred]") -> None:
+        """Compute these, and call `become_real` on each."""
+
+
+class View(NamedTuple):
+    """Says that a deferred tensor is some of the channels of another."""
+
+    base: Tensor
+    start: int
+
+
+class Pending:
+    """Our record of one deferred tensor."""
+
+    __slots__ = ("owner", "slot", "spec", "value", "view", "views")
+
+    def __init__(self, owner: Owner, slot: int, spec: Spec) -> None:
+        self.owner, self.slot, self.spec = owner, slot, spec
+        self.value: Tensor | None = None
+        """Once it has been computed: the result, in whichever layout the kernels left it."""
+        self.view: View | None = None
+        self.views: tuple[weakref.ref[Any], ...] = ()
+
+
+class Deferred(Tensor):
+    """It has stock's shape, strides and dtype, but no memory. Where its values are needed, the same Python
+    object turns into an ordinary tensor, so whoever holds it by then holds the real one."""
+
+    pending: Pending
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Reached only where the recorder is not listening, as on another thread."""
+        if function in METADATA:
+            with compat.without_subclass_function():
+                return function(*args, **(kwargs or {}))
+        _realize_all((args, kwargs))
+        return function(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Reached only from C++ code that nothing warned us of. Autograd has been passed by then."""
+        tensors = _realize_all((args, kwargs))
+        is_attached = torch.is_grad_enabled() and operator is not torch.ops.aten.detach.default
+        if is_attached and any(tensor.requires_grad for tensor in tensors):
+            raise RuntimeError(
+                f"native code ran {operator} on a tensor that yolo_kernels had not computed yet, and its "
+                "gradient would be lost. Call `.detach()` or `.clone()` on the tensor first"
+            )
+        return operator(*args, **(kwargs or {}))
+
+    def as_subclass(self, kind: Any) -> Any:
+        """PyTorch does not announce this method to `__torch_function__`."""
+        _realize_all(self)
+        return self.as_subclass(kind)
+
+
+def _realize_all(nested: Any) -> list[Deferred]:
+    tensors = [leaf for leaf in compat.tree_leaves(nested) if type(leaf) is Deferred]
+    for tensor in tensors:
+        if type(tensor) is Deferred:  # a view becomes real with its base
+            tensor.pending.owner.realize([tensor])
+    return tensors
+
+
+def new_deferred(owner: Owner, slot: int, spec: Spec) -> Deferred:
+    shape, strides, dtype, device, requires_grad, _ = spec
+    tensor: Any = compat.make_wrapper(
+        Deferred, shape, strides, None, None, dtype, torch.strided, device, False, requires_grad
+    )
+    compat.forbid_data_pointer(tensor)
+    tensor.pending = Pending(owner, slot, spec)
+    return tensor
+
+
+def live_views(tensor: Deferred) -> list[Deferred]:
+    return [view for reference in tensor.pending.views if type(view := reference()) is Deferred]
+
+
+def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return (
+        tensor
+        if tensor.stride() == strides
+        else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    )
+
+
+def _restriding(strides: tuple[int, ...]) -> Callable[[Tensor | None], Tensor | None]:
+    def hook(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or compat.is_batched_gradient(gradient) or compat.are_transforms_active():
+            return gradient
+        return _with_strides(gradient, strides)
+
+    return unserializable_hook(hook)
+
+
+def become_real(tensor: Deferred) -> None:
+    """Turn a computed tensor into an ordinary one with stock's strides, and its base and views with it."""
+    while tensor.pending.view is not None:
+        tensor = tensor.pending.view.base  # type: ignore[assignment]
+    _become(tensor, lambda value: _with_strides(value, tensor.pending.spec.strides))
+
+
+def _become(tensor: Deferred, memory_for: Callable[[Tensor], Tensor]) -> None:
+    """The value keeps its place in autograd's graph, where later steps may have read it, and changes only its
+    memory. So a hook or `autograd.grad` on it sees its whole gradient."""
+    pending, views = tensor.pending, live_views(tensor)
+    if (value := pending.value) is None:
+        raise RuntimeError("this tensor was never computed, because its model's forward pass failed")
+    memory = memory_for(value.detach())
+    has_moved = memory.data_ptr() != value.data_ptr() or memory.stride() != value.stride()
+    if has_moved and value.requires_grad:
+        value.data = memory
+    elif has_moved:
+        value = memory
+    compat.swap_tensors(tensor, value)
+    tensor.__class__ = Tensor  # type: ignore[assignment]
+    del tensor.pending
+    if tensor.requires_grad:
+        compat.swap_tensors(value, tensor.view_as(tensor))  # a backward pass may still refer to this object
+        if has_moved:
+            tensor.register_hook(_restriding(pending.spec.dense(pending.spec.shape).strides))
+    for view in views:
+        assert view.pending.view is not None
+        part = tensor.detach().narrow(1, view.pending.view.start, view.pending.spec.shape[1])
+        _become(view, lambda _, part=part: part)  # type: ignore[misc]

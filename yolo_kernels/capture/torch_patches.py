@@ -1,0 +1,44 @@
+"""Tells whether someone has replaced one of PyTorch's own functions.
+
+A wrapper around `F.silu` cannot be recorded: the original announces its calls under the name `F.silu`, which
+now means the wrapper, and the wrapper would run twice. So the model then runs as written. Patches of layers,
+such as `nn.Conv2d.forward`, are no such problem.
+"""
+
+import os
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__)
+_NAMESPACES = {"torch.nn.functional": vars(F), "torch.Tensor": vars(Tensor)}
+_PRINTING = ("__repr__", "__str__", "__format__")
+
+
+def _is_torchs(function: Any) -> bool:
+    if isinstance(function, FunctionType):
+        return function.__code__.co_filename.startswith(_TORCH_FOLDER) or function.__module__ == "typing"
+    is_callable_object = callable(function) and not isinstance(function, type)
+    return not is_callable_object or type(function).__module__ in ("builtins", "typing", "collections.abc")
+
+
+class _Verdict:
+    values: list[Any] = []  # noqa: RUF012
+    name: str | None = None
+
+
+def patched_function() -> str | None:
+    """The name of a function that has been replaced, if any has."""
+    values = [*vars(F).values(), *vars(Tensor).values()]
+    if values != _Verdict.values:
+        names = (
+            f"{owner}.{name}"
+            for owner, namespace in _NAMESPACES.items()
+            for name, value in list(namespace.items())
+            if name not in _PRINTING and not _is_torchs(value)
+        )
+        _Verdict.name, _Verdict.values = next(names, None), values
+    return _Verdict.name

@@ -1,0 +1,110 @@
+"""The tree of all that a model has been seen to do. Each path from a root is one forward pass.
+
+A call that was seen before at the same place costs one look-up: the checks of its arguments, its results'
+shapes and the plans that follow are all cached on its node.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .lowering import Schedule
+from .operators import Call, Conv, Operator, Stock
+from .rules import OUT_OF_PLACE, RULES, Value, Verdict
+from .spec import Spec
+from .work import work_of
+
+_MOST_BRANCHES = 16  # with more, some number among the arguments changes on every call
+
+
+class Node:
+    __slots__ = (
+        "container",
+        "depth",
+        "new_specs",
+        "next",
+        "operator",
+        "overwrites",
+        "parent",
+        "schedule",
+        "watched",
+    )
+
+    def __init__(self, parent: "Node | None" = None, operator: Operator | None = None) -> None:
+        self.parent, self.operator = parent, operator
+        self.depth: int = 0 if parent is None else parent.depth + (operator is not None)
+        self.next: dict[Hashable, Node | None] = {}
+        """None stands for a call that cannot be recorded."""
+        self.new_specs: Sequence[Spec] = ()
+        """Of the slots that the operator added: tensors that it was the first to read, then its results."""
+        self.container: Callable[[list[Any]], Any] | None = None
+        self.overwrites = False
+        self.schedule: Schedule | None = None
+        """Where there is no operator: how to run those since the previous such node."""
+        self.watched: Any = None
+        """The `Session.epoch` in which the code after this node was seen to call no C++ extension."""
+
+    def pending(self) -> list[Operator]:
+        node, operators = self, []
+        while node.operator is not None and node.parent is not None:
+            operators.append(node.operator)
+            node = node.parent
+        return operators[::-1]
+
+    def flushed(self, specs: Sequence[Spec], held: Collection[int], parameters: Collection[int]) -> "Node":
+        node = Node(self)
+        node.schedule = Schedule(self.pending(), specs, held, parameters)
+        return node
+
+    def extended(self, call: Call, specs: Sequence[Spec], new_specs: Sequence[Spec]) -> "Node | None":
+        """The node for a call that has not been made here before, if it can be recorded."""
+        overwrites = call.function in OUT_OF_PLACE or dict(call.kwargs).get("inplace") is True
+        kwargs = tuple(item for item in call.kwargs if item[0] != "inplace")
+        call = Call(OUT_OF_PLACE.get(call.function, call.function), call.args, kwargs)
+        specs, sources = [*specs, *new_specs], call.slots()
+        values = {slot: Value(slot, specs[slot]) for slot in sources}
+        try:
+            verdict: Verdict | None = call.apply(RULES[call.function], values)
+            if verdict is not None and verdict.specs is None and len(self.next) < _MOST_BRANCHES:
+                verdict = _probed(verdict, call, values)
+        except (TypeError, ValueError, AttributeError, LookupError, RuntimeError):
+            return None  # run at once, a faulty call raises PyTorch's own error
+        if verdict is None or verdict.specs is None:
+            return None
+        needs_grad = torch.is_grad_enabled() and any(specs[slot].requires_grad for slot in sources)
+        results = [
+            spec._replace(requires_grad=needs_grad and spec.dtype.is_floating_point) for spec in verdict.specs
+        ]
+        if overwrites and results != [specs[sources[0]]]:
+            return None
+        is_conv = isinstance(verdict.kind, Conv) or call.function in (torch.conv2d, torch.conv_transpose2d)
+        work = work_of(
+            [spec.shape for spec in results],
+            specs[sources[-1 if len(sources) < 2 else 1]].shape if is_conv else (),
+        )
+        slots = range(len(specs), len(specs) + len(results))
+        node = Node(self, Operator(verdict.kind, call, sources, slots, results, work, self.depth))
+        node.new_specs, node.container, node.overwrites = (
+            [*new_specs, *results],
+            verdict.container,
+            overwrites,
+        )
+        return node
+
+
+def _probed(verdict: Verdict, call: Call, values: dict[int, Value]) -> Verdict | None:
+    """Run a stock operator once on uninitialised memory, for its results' shapes, strides and dtypes."""
+    assert isinstance(verdict.kind, Stock)
+    probes = {
+        slot: torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
+        for slot, (_, spec) in values.items()
+    }
+    result = call.apply(call.function, probes)
+    results = [result] if isinstance(result, Tensor) else list(result)
+    if any(out is probe or not out.numel() for out in results for probe in probes.values()):
+        return None
+    return Verdict(
+        verdict.kind, [*map(Spec.of, results)], None if isinstance(result, Tensor) else type(result)
+    )

@@ -1,5 +1,0 @@
-"""Moved to families/verdicts.py."""
-
-from ...verdicts import tell
-
-__all__ = ["tell"]
