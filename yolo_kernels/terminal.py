@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from .text import printable
+from .text import escape_unencodable_output, printable
 
 Item = TypeVar("Item")
 
@@ -42,6 +42,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
 
 def run_program(main: Callable[[], object]) -> None:
     """Run `main`, and report bad input as a message rather than a traceback."""
+    escape_unencodable_output()
     try:
         main()
     except (OSError, ValueError) as error:

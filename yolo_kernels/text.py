@@ -1,5 +1,7 @@
 """Text that came from a file, on its way to a terminal."""
 
+import io
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,3 +25,9 @@ def by_suffix(paths: Iterable[Path]) -> list[str]:
         ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
         for names in groups.values()
     ]
+
+
+def escape_unencodable_output() -> None:
+    """For programs: a name that the terminal's encoding lacks is printed as escapes, and is not an error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

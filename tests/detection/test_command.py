@@ -235,10 +235,17 @@ def test_the_package_and_its_other_commands_load_no_picture_library():
     assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=root) == "set()\n"
 
 
-def test_it_needs_no_opencv():
+def test_it_needs_no_optional_package_and_no_unicode_terminal():
     pictures("in/a.jpg"), video("in/b.avi", 2)
-    program = "import sys; sys.modules['cv2'] = None; from yolo_kernels.cli import main; sys.exit(main())"
-    arguments = ["detect", "--weights", "model.pt", "--source", "in", "--size", "32"]
-    environment = os.environ | {"PYTHONPATH": str(Path(yk.__file__).parents[1])}
-    subprocess.run([sys.executable, "-c", program, *arguments], check=True, env=environment)
-    assert len(entries()) == 3
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["cv2", "faster_coco_eval", "lxml", "onnx", "scipy"]))
+from yolo_kernels.cli import main
+sys.exit(main())
+"""
+    arguments = ["detect", "--weights", "model.pt", "--source", "in", "--size", "32", "--output", "été"]
+    environment = os.environ | {"PYTHONPATH": str(Path(yk.__file__).parents[1]), "PYTHONIOENCODING": "ascii"}
+    assert rb"\xe9t\xe9" in subprocess.check_output(
+        [sys.executable, "-c", program, *arguments], env=environment
+    )
+    assert len(entries(Path("été"))) == 3

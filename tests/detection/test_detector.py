@@ -100,6 +100,15 @@ def test_text_json_and_drawing():
     assert (drawn[200, 386].any(), drawn[200, 500].any(), picture.any()) == (True, False, False)
 
 
+def test_a_caption_is_never_drawn_as_placeholders():
+    def drawn(name):
+        boxes, picture = torch.tensor([[10, 30, 90, 60, 0.5, 0]]), np.zeros((64, 200, 3), np.uint8)
+        return Detections(boxes, picture, [name]).annotated().tobytes()
+
+    assert drawn("кот") != drawn("пёс") != drawn("class 0")
+    assert drawn("\U0003fffd") == drawn("class 0")  # no font has it
+
+
 def test_classes_by_name_or_number_and_the_callers_model_is_untouched(trained, photos):
     for classes in ("bowl", ["45"], [45]):
         records = Detector(trained, size=320, classes=classes, conf_thres=0.1)(photos[0]).records()

@@ -75,4 +75,4 @@ def test_the_classes_must_be_the_models(run):
 def test_bad_input_gets_a_message_and_no_traceback(data_file):
     [(status, output)] = finish(start(PROGRAMS / "val.py", "--data", data_file, "--weights", data_file))
     assert (status, output.count("\n")) == (1, 1)
-    assert output.startswith(f"error: {data_file}: not a checkpoint")
+    assert output.startswith(f"error: {data_file}: this is a YAML file, not a checkpoint")

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from ..text import by_suffix, printable
+from ..text import by_suffix, escape_unencodable_output, printable
 
 if TYPE_CHECKING:
     from ..detection import Report
@@ -69,6 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..detection import Detector, detect
 
     configure_pillow()
+    escape_unencodable_output()
     settings = ("size", "device", "half", "conf_thres", "iou_thres", "classes", "agnostic", "max_det")
     detector = Detector(arguments.weights, **{name: getattr(arguments, name) for name in settings})
     errors, named = Console(stderr=True, highlight=False), 0

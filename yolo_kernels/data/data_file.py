@@ -79,8 +79,10 @@ class DataFile:
             if missing := [index for index in range(len(names)) if str(index) not in names]:
                 raise ValueError(f"`names` must count from 0, but has no class {missing[0]}")
             names = [names[str(index)] for index in range(len(names))]
-        if not (names and isinstance(names, list) and all(name and isinstance(name, str) for name in names)):
+        if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
             raise ValueError("`names` must list the classes, as in `names: [cat, dog]`")
+        if "" in names:
+            raise ValueError(f"`names` has no name for class {names.index('')}")
         if declared not in (None, len(names)):
             raise ValueError(f"`nc` is {declared}, but `names` has {len(names)} classes")
         check_total(len(names), "classes", MAX_CLASSES)

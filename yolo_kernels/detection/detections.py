@@ -14,7 +14,28 @@ from ..models.boxes import corners_to_centres, normalise
 
 _GOLDEN_TURN = 0.381966  # of the colour wheel, which keeps any few classes' hues apart
 
-_font = functools.lru_cache(16)(ImageFont.load_default)
+
+@functools.lru_cache(256)
+def _font(name: str, size: int) -> Any:
+    """A font that has every letter of `name`, or None. Pillow's own has only ASCII."""
+    if name.isascii():
+        return ImageFont.load_default(size)
+    path = _installed_font(name)
+    return path and ImageFont.truetype(path, size)
+
+
+@functools.lru_cache(4096)
+def _installed_font(name: str) -> str | None:
+    from matplotlib import font_manager  # it is slow to import, and brings DejaVu Sans
+
+    fonts = [
+        font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400)
+    ]
+    for font in sorted(fonts, key=lambda font: (font.name != "DejaVu Sans", font.fname)):
+        has_letters = all(font_manager.get_font(font.fname).get_char_index(ord(letter)) for letter in name)
+        if has_letters and "Last Resort" not in font.name:  # that one has a placeholder for every letter
+            return font.fname
+    return None
 
 
 def _colour(label: int) -> tuple[int, ...]:
@@ -54,11 +75,11 @@ class Detections:
         image = Image.fromarray(self.picture)
         draw, records = ImageDraw.Draw(image), self.records()[::-1]
         line = max(2, round(sum(image.size) / 600))
-        font = _font(7 * line)
         for record in records:
             draw.rectangle(record["box"], outline=_colour(record["class"]), width=line)
         for record in records:
-            caption = f"{record['name']} {record['score']:.2f}"
+            name = record["name"] if _font(record["name"], 7 * line) else f"class {record['class']}"
+            font, caption = _font(name, 7 * line), f"{name} {record['score']:.2f}"
             width, height = font.getlength(caption) + 2 * line, 9 * line
             left = max(0, min(record["box"][0], image.width - width))
             top = max(0, record["box"][1] - height)

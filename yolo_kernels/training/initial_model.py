@@ -1,11 +1,13 @@
 """The model that a new run starts from."""
 
+import contextlib
 import copy
 from argparse import Namespace
 from pathlib import Path
 
 from .. import models
 from ..data.settings import read_hyperparameters
+from ..models.config import Config
 from ..models.hyperparameters import DEFAULT_HYPERPARAMETERS
 from ..terminal import say
 
@@ -28,6 +30,8 @@ def starting_model(options: Namespace, names: list[str]) -> models.DetectionMode
         raise ValueError("the model's anchors are placeholders; list real ones, or leave out --noautoanchor")
     model.names = names
     model.hyp.update(changes)
+    if model.hyp["copy_paste"]:
+        say("copy_paste is left out of this run: it needs masks, and only boxes are read")
     if options.label_smoothing:
         model.hyp["label_smoothing"] = options.label_smoothing
 
@@ -51,11 +55,23 @@ def _with_new_head(trained: models.DetectionModel, nc: int, anchors_per_level: i
     """The checkpoint's own layers, pruned ones included, under a Detect for these classes and anchors."""
     layers, old = copy.deepcopy(trained.model), trained.head
     config = trained.yaml | {"nc": nc} | ({"anchors": anchors_per_level} if anchors_per_level else {})
-    placeholders = [list(range(2 * (anchors_per_level or old.na)))] * old.nl
-    widths = [next(conv.parameters()).shape[1] for conv in old.m]
     if (nc, anchors_per_level) != (old.nc, 0):
-        layers[-1] = models.Detect(nc, placeholders, widths, old.stride.tolist(), old.classic)
+        layers[-1] = _new_head(config, old, anchors_per_level or old.na)
     return models.DetectionModel.from_layers(config, layers, [layer.f for layer in trained.model]).train()
+
+
+def _new_head(config: Config, old: models.Detect, anchors_per_level: int) -> models.Detect:
+    """The head that this seed gives with `--cfg`, or one for `old`'s inputs if the YAML has others."""
+
+    def inputs(head: models.Detect) -> tuple[list[int], list[float]]:
+        return [next(conv.parameters()).shape[1] for conv in head.m], head.stride.tolist()
+
+    with contextlib.suppress(ValueError):  # a fork's YAML may not build, though its layers are standard
+        head = models.build(config).head
+        if (inputs(head), head.na) == (inputs(old), anchors_per_level):
+            return head
+    placeholders = [list(range(2 * anchors_per_level))] * old.nl
+    return models.Detect(config["nc"], placeholders, *inputs(old), old.classic)
 
 
 def freeze_layers(model: models.DetectionModel, layers: list[int]) -> None:
