@@ -322,7 +322,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
         key = tuple(held)
         if (node := self.node.next.get(key)) is None:
             parameters = [slot for slot, value in self.values.items() if type(value) is nn.Parameter]
-            node = self.node.next[key] = self.node.flushed(self.specs, set(held), parameters)
+            with self._working():
+                node = self.node.next[key] = self.node.flushed(self.specs, set(held), parameters)
         self._leave_node()
         values, self.node = self.values, node
         self._forget_pending()
