@@ -1,4 +1,4 @@
-"""Whole programs on the stub GPU: upstream's under `run`, and our own. Each must finish, and replay graphs."""
+"""Whole programs on the stub GPU: upstream's under `run`, and our own. Each must replay graphs."""
 
 import re
 
@@ -38,14 +38,18 @@ def test_upstreams_train(on_stub, upstream, tmp_path):
 
 
 def test_upstreams_val(on_stub, upstream):
-    options = "val --data all.yaml --weights yolov5n.pt --img 64 --batch-size 2 --half --workers 0 --project runs"
+    options = (
+        "val --data all.yaml --weights yolov5n.pt --img 64 --batch-size 2 --half --workers 0 --project runs"
+    )
     output, _ = on_stub([*RUN, SCRIPT], options)
     print(output)
     assert re.search(r"all +128 ", output)
 
 
 def test_upstreams_detect(on_stub, upstream):
-    output, _ = on_stub([*RUN, SCRIPT], "detect --source all/images --weights yolov5n.pt --img 64 --nosave --project runs")
+    output, _ = on_stub(
+        [*RUN, SCRIPT], "detect --source all/images --weights yolov5n.pt --img 64 --nosave --project runs"
+    )
     print(output[-1500:])
     assert "image 128/128" in output
 
@@ -58,10 +62,17 @@ def test_our_train_and_val(on_stub, tmp_path):
 
 
 def test_our_detect(on_stub):
-    print(on_stub(["-m", "yolo_kernels"], "detect --weights yolov5n.pt --source all/images --size 64 --no-pictures"))
+    print(
+        on_stub(
+            ["-m", "yolo_kernels"], "detect --weights yolov5n.pt --source all/images --size 64 --no-pictures"
+        )
+    )
 
 
 def test_the_frozen_benchmark(on_stub):
-    output, _ = on_stub(["-m", "yolo_kernels"], "bench --op frozen --model yolov5n --size 64 --batch 1 --no-compile --seconds 0.05")
+    output, _ = on_stub(
+        ["-m", "yolo_kernels"],
+        "bench --op frozen --model yolov5n --size 64 --batch 1 --no-compile --seconds 0.05",
+    )
     print(output)
     assert "CUDA graph" in output

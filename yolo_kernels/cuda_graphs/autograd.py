@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ..runtime import dispatch
 from ..runtime import torch_compat as compat
@@ -36,6 +37,8 @@ class Turn:
 def _has_pre_hooks(node: Any) -> bool:
     handle = node.register_prehook(print)  # the only way to reach the node's table of hooks
     handle.remove()
+    if RemovableHandle.next_id == handle.id + 1:  # capture/ takes a new id to mean that the user added a hook
+        RemovableHandle.next_id = handle.id
     return bool(handle.hooks_dict_ref())
 
 
