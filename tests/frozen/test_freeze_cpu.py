@@ -107,7 +107,7 @@ def test_what_a_hook_keeps_is_not_overwritten():
 
 def test_a_layer_without_a_kernel_leaves_the_others_theirs():
     backbone = [*TINY_PYRAMID["backbone"]]
-    backbone[2] = [-1, 1, "Conv", [16, 3, 2, None, 2]]
+    backbone[2] = [-1, 1, "Conv", [16, 3, 2, None, 1, 2]]
     model, images = lively(TINY_PYRAMID | {"backbone": backbone}), torch.rand(2, 3, 16, 24)
     frozen = yk.freeze(model)
     with cpu_calls() as calls:

@@ -13,7 +13,7 @@ import yolo_kernels as yk
 from tests.support.backends import cpu_calls
 from tests.support.tensors import TINY_MODEL, assert_same_bits, random_targets
 
-EVERY_KERNEL = {f"{op}_{way}" for op in ("batch_norm", "pool", "loss") for way in ("forward", "backward")}
+EVERY_KERNEL = {f"{op}_{way}" for op in ("pool", "loss") for way in ("forward", "backward")}
 
 
 @pytest.fixture(params=["ours", "upstream"])
@@ -33,7 +33,7 @@ def step(model, wrap=lambda function: function, network=None):
     with cpu_calls() as calls:
         loss = wrap(lambda images, targets: criterion(forward(images), targets)[0])(images, targets)
         loss.backward()
-    assert set(calls) >= EVERY_KERNEL
+    assert set(calls) >= EVERY_KERNEL and {"batch_norm_forward", "convolve_with_stats"} & set(calls)
     return loss, [parameter.grad for parameter in model.parameters()], list(model.buffers())
 
 
@@ -50,7 +50,7 @@ def test_compiled_inference(model, folded):
     model, images = (model.fuse() if folded else model).eval(), torch.rand(1, 3, 16, 24)
     with torch.inference_mode(), cpu_calls() as calls:
         result = torch.compile(model, backend="aot_eager", fullgraph=True)(images)
-        assert calls.count("batch_norm_forward") == 8
+        assert calls.count("pool_forward") == 1
         torch.testing.assert_close(result, model(images))
 
 

@@ -128,13 +128,16 @@ _NORM_SOURCE = nn.modules.batchnorm.__file__
 def switch_on(module: nn.Module, is_root: bool) -> None:
     """Record the calls of `module`. For a whole model, people call `forward` directly too."""
     kind = type(module)
-    wrap(kind, "__call__", call_module)
+    wrap(nn.SyncBatchNorm, "__call__", _call_sync_batch_norm, is_on=_is_in_patched_model)
+    if kind is not nn.SyncBatchNorm:
+        wrap(kind, "__call__", call_module)
     if is_root and not kind.forward.__module__.startswith("torch."):
         wrap(next(owner for owner in kind.__mro__ if "forward" in vars(owner)), "forward", call_module)
-    # Models are converted to SyncBatchNorm after they are patched, so its instances have no switch.
-    wrap(nn.SyncBatchNorm, "__call__", _call_sync_batch_norm, is_on=lambda _: _is_recording())
     module.__dict__[SWITCH] = True
 
 
-def _is_recording() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and recorder.current() is not None
+def _is_in_patched_model(norm: nn.Module) -> bool:
+    """A model that is converted to SyncBatchNorm after it was patched has layers without the switch."""
+    return not torch.compiler.is_dynamo_compiling() and (
+        SWITCH in norm.__dict__ or recorder.current() is not None
+    )

@@ -7,6 +7,7 @@ from torch import nn
 from ..capture import entry
 from ..capture.wrapping import SWITCH, modules_of
 from ..families.yolov5 import head
+from ..families.yolov5.compiling import make_traceable
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -14,12 +15,17 @@ Model = TypeVar("Model", bound=nn.Module)
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "torch.jit.", "torch.fx.")
 
 
-def is_wrapper(module: nn.Module) -> bool:
+def _is_wrapper(module: nn.Module) -> bool:
     return any(kind.__module__.startswith(_WRAPPERS) for kind in type(module).__mro__)
 
 
+def _is_users(module: nn.Module) -> bool:
+    """PyTorch's own layers and containers are recorded as a part of the module that calls them."""
+    return not (type(module).__module__.startswith("torch.") or _is_wrapper(module))
+
+
 def _roots(model: nn.Module) -> list[nn.Module]:
-    return [root for child in model.children() for root in _roots(child)] if is_wrapper(model) else [model]
+    return [root for child in model.children() for root in _roots(child)] if _is_wrapper(model) else [model]
 
 
 def patch(model: Model, recompute: bool | None = None) -> Model:
@@ -37,7 +43,8 @@ def patch(model: Model, recompute: bool | None = None) -> Model:
         is_root = any(module is root for root in roots)
         if head.is_head(module):
             head.switch_on(module)
-        elif is_root or not (type(module).__module__.startswith("torch.") or is_wrapper(module)):
+        elif is_root or isinstance(module, nn.SyncBatchNorm) or _is_users(module):
+            make_traceable(module)
             entry.switch_on(module, is_root)
             if recompute is not None:
                 vars(module)[entry.RECOMPUTE] = bool(recompute)
