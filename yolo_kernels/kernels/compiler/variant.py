@@ -1,6 +1,6 @@
 """One specialisation of a Triton kernel, in a form that another process can compile.
 
-This is the one file that uses Triton's internals. It follows `JITFunction.run` and `triton.compile` of Triton
+This file and launcher.py use Triton's internals. This one follows `JITFunction.run` and `triton.compile` of
 3.6 and 3.8. If it gets a cache key wrong, the process that launches the kernel compiles it a second time.
 """
 

@@ -1,12 +1,12 @@
 """Launches that skip Triton's argument binding, which costs more host time than most of our kernels run."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from triton.runtime.jit import JITFunction
 
 from .. import devices, rehearsal
+from ..compiler.launcher import Runner, bind
 from ..compiler.variant import Variant
 from ..recording import recording
 
@@ -15,8 +15,6 @@ PLANS = 4096  # per cache; a model has about 30 shapes per image size
 AMPLE_REGISTERS = 128
 
 Pointers = Tensor | tuple[Tensor | None, ...] | None
-Runner = Callable[..., None]
-"""Takes a raw stream and then the addresses, nested as the pointers were."""
 
 
 def _addresses(pointers: tuple[Pointers, ...], key: list[Any]) -> list[Any]:
@@ -79,12 +77,4 @@ class Launch:
 
     def _load(self, pointers: tuple[Pointers, ...]) -> Runner:
         compiled = self.kernel.warmup(*pointers, *self.scalars, grid=self.grid, **self.options)
-        launcher = compiled.run  # reading this loads the module, and so sets `function`
-        (x, y, z), function, metadata = self.grid, compiled.function, compiled.packed_metadata
-        scalars = self.scalars
-
-        def runner(stream: int, *addresses: Any) -> None:
-            # The three Nones are the description and the hooks for Triton's own profiler.
-            launcher(x, y, z, stream, function, metadata, None, None, None, *addresses, *scalars)
-
-        return runner
+        return bind(compiled, self.grid, self.scalars)
