@@ -1,12 +1,14 @@
 """Kernels are compiled by other processes. The scenarios run on the stub runtime, as scripts."""
 
 import contextlib
+import gc
 import io
 import os
 import select
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -43,6 +45,27 @@ def compiled_here():
     return names
 
 
+def check_the_direct_launch():
+    """Triton's C launcher must get from us what it gets from Triton's own Python, hooks aside."""
+    import triton
+
+    from yolo_kernels.kernels.compiler.launcher import bind
+
+    (compiled, *_), calls = loaded_kernels("merge_statistics_kernel"), []
+    triton.knobs.runtime.launch_enter_hook = triton.knobs.runtime.launch_exit_hook = None
+    with mock.patch.object(compiled.run, "launch", lambda *arguments: calls.append(arguments)):
+        compiled[2, 3, 4](16, (32, None), 7, 0.5, stream=5)
+        with mock.patch.object(type(compiled.run), "__call__", None):
+            bind(compiled, (2, 3, 4), (7, 0.5))(5, 16, (32, None))
+    assert calls[0] == calls[1]
+
+
+def loaded_kernels(name):
+    from triton.compiler import CompiledKernel
+
+    return [own for own in gc.get_objects() if type(own) is CompiledKernel and own.name == name]
+
+
 def training_and_inference():
     import yolo_kernels as yk
     from yolo_kernels.conv.autotune.backend import settle
@@ -63,6 +86,7 @@ def training_and_inference():
     with torch.backends.cudnn.flags(enabled=True, deterministic=True), stub_gpu.counting() as counts:
         step()
     assert counts.compiled_kernels["convolve_kernel"] > 10 and not own and hooked == [1], (counts, own)
+    check_the_direct_launch()
 
     model.eval().half()
     infer = torch.no_grad()(lambda: model(images.half()))
@@ -109,6 +133,7 @@ def real_kernels_a_fork_and_an_exit():
     with stub_gpu.counting() as counts:
         normalize(torch.float16)
     assert counts.compiled == 3 and not own
+    check_the_direct_launch()
 
     with rehearsing() as variants:
         normalize(torch.bfloat16)
