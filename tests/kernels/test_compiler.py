@@ -144,7 +144,9 @@ def real_kernels_a_fork_and_an_exit():
 @needs_stub
 @pytest.mark.skipif(not OLDEST_TRITON.exists(), reason="Triton 3.6 is not installed")
 def test_the_server_fills_the_real_cache_and_ends_with_its_client(tmp_path):
-    version, server = run_scenario("real_kernels_a_fork_and_an_exit", tmp_path, True, OLDEST_TRITON).stdout.split()
+    version, server = run_scenario(
+        "real_kernels_a_fork_and_an_exit", tmp_path, True, OLDEST_TRITON
+    ).stdout.split()
     assert version.startswith("3.6")
     with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(int(server))) as process:
         assert select.select([process], [], [], 60)[0], "the server outlived its client"

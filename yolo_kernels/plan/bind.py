@@ -52,7 +52,6 @@ class Schedule:
     """The running statistics that a call changes."""
     takes_statistics: bool
     is_synchronized: bool
-    runs: int = 0
     cache: dict[Hashable, Any] = field(default_factory=dict)
 
 

@@ -11,6 +11,7 @@ from .bind import BoundPlan
 from .fusion import fuse_residuals, shared_buffers
 from .inference import Inference
 from .ir import Key
+from .precompile import precompile
 from .replay import Replayer
 from .steps import admit
 
@@ -21,7 +22,9 @@ def run(bound: BoundPlan, inputs: Sequence[Tensor], recompute: bool = False) -> 
     With `recompute`, nothing is saved that can be computed again from the convolutions' results.
     """
     schedule = bound.schedule
-    schedule.runs += 1
+    if (prepared := (precompile, torch.is_grad_enabled())) not in schedule.cache:
+        precompile(run, bound, inputs, recompute)
+        schedule.cache[prepared] = True
     if schedule.takes_statistics or (schedule.learned and torch.is_grad_enabled()):
         return train(bound, inputs, recompute)
     if Inference not in schedule.cache:
