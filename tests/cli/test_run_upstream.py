@@ -18,7 +18,7 @@ def python(upstream, data, tmp_path):
 
 
 def swapped(output):
-    return sorted(re.findall(r"yolo_kernels: (\w+): swapped", output))
+    return sorted(re.findall(r"yolo_kernels: (\w+): (?:swapped|100% of the work is fused)", output))
 
 
 def test_val_scores_as_published(python):

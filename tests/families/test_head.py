@@ -10,6 +10,8 @@ import yolo_kernels as yk
 from tests.families.copies import edited, load
 from tests.support.backends import cpu_calls
 from tests.support.tensors import TINY_MODEL, random_targets
+from yolo_kernels.capture.lowering import Schedule
+from yolo_kernels.families import fingerprints
 from yolo_kernels.families.yolov5 import head as heads
 
 ANCHORS = [[10, 13, 16, 30], [30, 61, 62, 45]]
@@ -114,6 +116,45 @@ def test_training_logits_and_their_gradients_are_stocks(head, layout):
         yk.ops.detection_loss(levels, targets, head.anchors)[0].backward()
         results.append([levels, [tensor.grad for tensor in (levels[0], *inputs, *module.parameters())]])
     torch.testing.assert_close(*results, check_stride=True)
+
+
+@pytest.mark.parametrize("loss", ["detection", "dense", "cancelling", "none", "second order"])
+def test_the_sparse_backward_pass_is_right_for_any_loss(loss):
+    stock = yk.models.Detect(3, ANCHORS[:1], [32], [8])
+    x = torch.randn(2, 32, 64, 80).contiguous(memory_format=torch.channels_last).requires_grad_()
+    targets, results = random_targets(9, 2, 3), []
+    for module in (stock, yk.patch(copy.deepcopy(stock))):
+        with cpu_calls() as calls:
+            (logits,) = module([x])
+        value = {
+            "detection": lambda y: yk.ops.detection_loss([y], targets, stock.anchors * 20)[0],
+            "cancelling": lambda y: y[1, 0, 2, 3, 5] - y[1, 0, 2, 3, 6] - y[0, 1, 4, 4, 0],
+            "none": lambda y: 0 * y.sum(),
+        }.get(loss, lambda y: y.square().mean())(logits)
+        inputs = [x, *module.parameters()]
+        if loss == "second order":
+            value = sum(part.square().sum() for part in torch.autograd.grad(value, inputs, create_graph=True))
+        results.append([logits, torch.autograd.grad(value, inputs)])
+    assert calls and "SparseBackward" in logits.grad_fn.name()
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval", "from_images"])
+@pytest.mark.parametrize("kind", ["ours", "upstream"])
+def test_an_unedited_model_is_one_stretch_and_hashes_nothing_twice(upstream, monkeypatch, kind, mode):
+    model = yk.models.build(TINY_MODEL)
+    if kind == "upstream":
+        hyp, model = model.hyp, upstream("models.yolo").Model(copy.deepcopy(TINY_MODEL))
+        model.hyp = hyp
+    criterion, images = yk.ComputeLoss(yk.patch(model.train(mode != "eval"))), torch.rand(2, 3, 16, 24)
+    stretches, run = [], Schedule.run
+    monkeypatch.setattr(Schedule, "run", lambda *given: stretches.append(1) or run(*given))
+    for _ in range(2):
+        criterion.from_images(model, images, random_targets(5, 2, 2)) if mode == "from_images" else model(
+            images
+        )
+        monkeypatch.setattr(fingerprints, "syntax_of", None)
+    assert len(stretches) == 2
 
 
 def test_a_whole_head_is_one_deferred_call(head, monkeypatch):

@@ -107,7 +107,7 @@ def run_model(module):
     model, images = module.Model(copy.deepcopy(MODEL)), torch.rand(2, 3, 16, 24)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.reset_running_stats()  # the constructor ran a blank image, whose statistics are rounding noise
+            layer.reset_running_stats()  # the constructor ran a blank image, which left rounding noise
     levels = model(images)
     loss = sum((level * torch.rand(level.shape)).mean() for level in levels)
     gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
@@ -137,7 +137,9 @@ def compare(copies, name, source):
     expected, actual = outcomes
     edit = sorted(set(source.splitlines()) - set(source_of(name).splitlines()))
     if isinstance(expected, Exception) or isinstance(actual, Exception):
-        assert type(actual) is type(expected), (outcomes, edit)
+        # A fused block saves fewer tensors, so an in-place edit may spoil only stock's backward pass.
+        is_spoiled = name == "models.yolo" and "modified by an inplace operation" in str(expected)
+        assert is_spoiled or type(actual) is type(expected), (outcomes, edit)
     else:
         torch.testing.assert_close(
             actual, expected, rtol=2e-3, atol=2e-4, equal_nan=True, msg=lambda text: f"{text}\n{edit}"

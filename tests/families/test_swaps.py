@@ -271,6 +271,14 @@ def test_importers_get_the_swap_and_a_saved_reference_does_not(copies, tmp_path,
     assert inspect.getsource(swapped) == inspect.getsource(stock)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_swap_can_be_compiled(copies):
+    stock, swapped = (module.non_max_suppression for module in copies(GENERAL))
+    prediction = scene()
+    for function in (swapped, lambda x: swapped(x)):
+        torch.testing.assert_close(torch.compile(function, backend="eager")(prediction), stock(prediction))
+
+
 def compare_averages(modules, model, wrap=lambda model: model):
     """Whether it was swapped."""
     averages = [module.ModelEMA(wrap(model), tau=2) for module in modules]

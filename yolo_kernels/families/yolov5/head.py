@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...capture.deferred import Deferred
 from ...capture.recorder import deferred_call
 from ...capture.wrapping import SWITCH, has_hooks, is_switched_on, original
 from ...kernels.arguments import MAX_LEVELS
@@ -24,6 +24,7 @@ from ...runtime.torch_compat import call_module
 from ..fingerprints import Unpatched
 from ..swapping import Declined, is_called_plainly, require
 from .grids import cached_anchors
+from .logits import contiguous_logits, convolve
 from .recognition import has_known_loop, head_traits
 from .versions import HeadTraits
 
@@ -180,8 +181,7 @@ def logits_dtype(features: Any, weights: Sequence[Tensor]) -> torch.dtype | None
         return None
     device, dtypes = weights[0].device, set()
     for x, weight in zip(features, weights, strict=True):
-        # A deferred tensor is of a class of ours. Any other subclass expects to see each operator.
-        if type(x) is not Tensor and not type(x).__module__.startswith("yolo_kernels."):
+        if type(x) not in (Tensor, Deferred):  # any other subclass expects to see each operator
             return None
         shape = x.shape
         if len(shape) != 4 or 0 in shape or x.device != device:
@@ -236,22 +236,13 @@ def _fused(head: Any, features: Any) -> Any:
     return (decoded,) if traits.has_export and head.export else (decoded, logits)
 
 
-def _convolve(features: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
-    return [F.conv2d(x, state[level], state[len(features) + level]) for level, x in enumerate(features)]
+def _levels(features: Sequence[Tensor], state: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each level's features, weight and bias."""
+    return zip(features, state, state[len(features) :], strict=False)
 
 
 def _logits(features: Sequence[Tensor], state: Sequence[Tensor], anchors: int) -> list[Tensor]:
-    """Each level's contiguous (batch, anchors, height, width, 5 + classes) logits."""
-    levels = []
-    for x in _convolve(features, state):
-        if x.is_contiguous():
-            view = by_anchor(x, anchors)
-        else:
-            # The same view. Splitting the channels while they are last makes autograd rebuild the gradient
-            # channels-last too, so both copies move whole rows and neither transposes.
-            view = x.permute(0, 2, 3, 1).unflatten(3, (anchors, -1)).permute(0, 3, 1, 2, 4)
-        levels.append(view.clone(memory_format=torch.contiguous_format))
-    return levels
+    return [contiguous_logits(*level, anchors) for level in _levels(features, state)]
 
 
 def _decoded(
@@ -261,6 +252,6 @@ def _decoded(
     features, anchors, strides = inputs, state[-2], state[-1]
     if inputs[-1].dim() == 3:  # upstream's anchors, in pixels
         features, anchors = inputs[:-1], inputs[-1] / strides.view(-1, 1, 1)
-    views = [by_anchor(x, anchors.shape[1]) for x in _convolve(features, state)]
+    views = [by_anchor(convolve(*level), anchors.shape[1]) for level in _levels(features, state)]
     decoded, logits = decode_and_copy(views, anchors, strides, classic, copy=True)
     return [decoded.to(dtype), *logits]
