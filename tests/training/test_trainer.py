@@ -70,7 +70,7 @@ def test_a_run_that_had_an_unfused_optimiser_resumes(optimizer, flags, tmp_path)
 
 
 def test_recompute_keeps_less_and_learns_the_same(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("yolo_kernels.patching.layout.is_worthwhile", lambda *_: True)
+    monkeypatch.setattr("yolo_kernels.capture.stages._LEAST_VALUES_PER_WEIGHT", 0)
 
     def kept_bytes(*more):
         sizes = []

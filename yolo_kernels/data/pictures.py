@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Generator
@@ -90,9 +91,9 @@ def _page_numbers(image: Any) -> list[int]:
     return pages
 
 
-def _decode(image: Image.Image, page: int, path: str | os.PathLike[str]) -> np.ndarray:
+def _decode(image: Any, page: int, path: str | os.PathLike[str]) -> np.ndarray:
     image.seek(page)
-    if image.mode in ("RGB", "RGBA") and any(";16" in _raw_mode(tile) for tile in image.tile):
+    if any(re.fullmatch(r"RGB[AX]?;16[BLN]", _raw_mode(tile)) for tile in image.tile):
         image = _narrowed_colour(image, page, path)
     try:
         return as_viewed(image)

@@ -1,6 +1,5 @@
 """A frozen model with letterboxing in front of it."""
 
-import copy
 import math
 import os
 from collections.abc import Iterable
@@ -9,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from .. import freeze, models
+from ..capture.copying import copy_of
 from ..data.pictures import MOST_PIXELS, read_picture
 from ..data.pixels import as_viewed
 from ..models.checkpoint.pickled import class_names, unwrapped
@@ -40,14 +40,6 @@ def _class_number(label: int | str, names: list[str]) -> int:
     if isinstance(label, str) and not label.isdecimal():
         raise ValueError(f"the model has no class {label!r}. It has {', '.join(map(repr, names))}")
     return int(label)
-
-
-def _copy_of(model: nn.Module) -> nn.Module:
-    """A pruning mask leaves a computed `weight` on its layer, which `deepcopy` refuses unless it is told."""
-    model = unwrapped(model)
-    computed = (value for module in model.modules() for value in vars(module).values())
-    memo = {id(x): x.detach().clone() for x in computed if isinstance(x, Tensor) and not x.is_leaf}
-    return copy.deepcopy(model, memo)
 
 
 def _pixels(picture: Picture) -> np.ndarray:
@@ -91,9 +83,9 @@ class Detector:
         max_det: int = 1000,
     ) -> None:
         self.device, self.dtype = _usable_device(device), torch.float16 if half else torch.float32
-        model = _copy_of(weights) if isinstance(weights, nn.Module) else models.load(weights).fuse()
+        model = copy_of(unwrapped(weights)) if isinstance(weights, nn.Module) else models.load(weights).fuse()
         self._model = freeze(model.eval().to(self.device, self.dtype))
-        if self._model.stride is None:
+        if self._model.stride is None or self._model.nc is None:
             raise ValueError(f"this {type(model).__name__} does not end in a known detection head")
         self.size, self.stride = size, math.ceil(self._model.stride.max())
         self.names = class_names(self._model.names, self._model.nc)
@@ -123,5 +115,5 @@ class Detector:
             batch = batch.permute(0, 3, 1, 2).to(self.dtype).div_(255)  # channels-last
         with stopwatch.stage("model and NMS"):
             found = self._model.detect(batch, **self._settings)[0].cpu()
-            boxes = torch.cat([letterbox.restore(found[:, :4]), found[:, 4:]], 1)
+            boxes = torch.cat([letterbox.restore(found[:, :4]), found[:, 4:6]], 1)  # no masks
         return Detections(boxes, pixels, self.names)

@@ -53,7 +53,7 @@ class Video:
         self._stream = stream
         stream.codec_context.options = {"max_pixels": str(MOST_PIXELS)}
         self.frame_rate = stream.average_rate or stream.guessed_rate or _DEFAULT_FRAME_RATE
-        self.time_base = stream.time_base or _FINEST_TIME_BASE
+        self.time_base: Fraction = stream.time_base or _FINEST_TIME_BASE
         self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
         self.seconds = self._declared_seconds()
         self._reached, self._damaged = Fraction(0), 0
@@ -89,10 +89,10 @@ class Video:
         with self._file:
             for frame in self._decoded():
                 stamp = None if frame.pts is None else frame.pts * self.time_base
-                step = 0 if stamp is None or previous is None else stamp - previous
+                step = Fraction(0) if stamp is None or previous is None else stamp - previous
                 step = step if 0 < step < _LONGEST_PAUSE else duration
                 count, previous, time = count + 1, stamp, time + step
-                duration = max(frame.duration or 0, 0) * self.time_base or 1 / self.frame_rate
+                duration = Fraction(max(frame.duration or 0, 0) * self.time_base or 1 / self.frame_rate)
                 longest_step = max(longest_step, step, duration)
                 turns = round(frame.rotation / 90)
                 if count == 1 and turns % 2:

@@ -106,7 +106,7 @@ def describe(layers: Any) -> tuple[Node, dict[str, Tensor]]:
         else:
             settings = _block_settings(module, kind, path, is_folded)
         nodes = {name: visit(child, f"{path}.{name}", depth + 1) for name, child in parts.items()}
-        if kind == "MixConv2d" and nodes.get("act", {}).get("kind") == "nn.LeakyReLU":
+        if kind == "MixConv2d" and kind_of(parts.get("act")) == "nn.LeakyReLU":
             raise CustomCodeError(f"{path} is the MixConv2d of release 6.0 or earlier, which adds its input")
         return {"kind": kind, "settings": settings, "children": nodes}
 

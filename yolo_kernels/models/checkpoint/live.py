@@ -12,6 +12,10 @@ from .describing import CustomCodeError, kind_of
 from .unpickling import class_path
 
 _METHODS = ("__call__", "forward", "_conv_forward", "_forward_once", "forward_once", "_make_grid")
+# What nn.Module's own `__call__` and `forward` were written as.
+_MODULE_ALIASES = {
+    (nn.Module.__module__, name) for name in ("Module._wrapped_call_impl", "_forward_unimplemented")
+}
 _TRANSPARENT_DECORATORS = ("torch.", "yolo_kernels.")  # such as `inference_mode`, and what `patch` adds
 
 
@@ -33,15 +37,15 @@ def check_code(given: nn.Module, detector: nn.Module) -> None:
 
 
 def _is_replaced(cls: type, name: str) -> bool:
-    """Whether the method was written anywhere but in the class that has it."""
-    owner = next((base for base in cls.__mro__ if name in vars(base)), None)
-    if owner is None or (owner is nn.Module and name == "forward"):
-        return False
-    function: Any = getattr(owner, name)
-    while hasattr(function, "__wrapped__") and _home(function).startswith(_TRANSPARENT_DECORATORS):
-        function = function.__wrapped__
-    written_as = f"{owner.__qualname__}.{'_wrapped_call_impl' if owner is nn.Module else name}"
-    return _home(function) != owner.__module__ or function.__qualname__ != written_as
+    """Whether the class or a base has a method of this name that was written in none of them."""
+    own = {(base.__module__, f"{base.__qualname__}.{name}") for base in cls.__mro__} | _MODULE_ALIASES
+    for base in cls.__mro__:
+        function: Any = vars(base).get(name)
+        while hasattr(function, "__wrapped__") and _home(function).startswith(_TRANSPARENT_DECORATORS):
+            function = function.__wrapped__
+        if function is not None and (_home(function), getattr(function, "__qualname__", "")) not in own:
+            return True
+    return False
 
 
 def _home(function: object) -> str:
