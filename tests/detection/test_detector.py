@@ -7,7 +7,7 @@ from PIL import ExifTags, Image
 from torch.nn.utils import prune
 
 import yolo_kernels as yk
-from yolo_kernels.detection import Detections, Detector
+from yolo_kernels.detection import Detections, Detector, read_picture
 from yolo_kernels.detection.letterbox import Letterbox
 
 
@@ -59,6 +59,23 @@ def test_a_live_model_of_upstreams_in_autoshape_with_a_mask(trained, upstream, p
         found.boxes, Detector(trained, size=160, device="cpu")(photos[1]).boxes, rtol=1e-3, atol=0
     )
     assert found.records()[0]["name"] == "giraffe"
+
+
+def test_a_wrappers_preprocessing_is_kept(trained, photos):
+    class TakesBgr(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = trained
+
+        def forward(self, x):
+            return self.network(x.flip(1))
+
+    picture = read_picture(photos[1])
+    found = Detector(TakesBgr(), size=160, device="cpu")(picture[..., ::-1])
+    assert found.records()[0]["name"] == "giraffe"
+    torch.testing.assert_close(
+        found.boxes, Detector(trained, size=160, device="cpu")(picture).boxes, rtol=1e-3, atol=0
+    )
 
 
 def test_a_live_models_hooks_keep_their_effect(trained, photos):

@@ -18,7 +18,8 @@ def test_graphs_leave_a_run_as_it_was(graphs, precision, flags, hyp_file, tmp_pa
         "--device", device, "--amp", precision, "--hyp", hyp_file(warmup_epochs=0), "--epochs", 3
     )
     train.main(arguments)
-    assert (graphs.captures, graphs.replays) == (2, 10)
+    # The step has two graphs and scoring has one. The replays include those that check a new graph.
+    assert (graphs.captures, graphs.replays) == (3, 14)
     monkeypatch.setenv("YOLO_KERNELS_GRAPHS", "0")
     train.main([*arguments, "--name", "eager"])
     graphed, eager = (last_checkpoint(tmp_path / name)["weights"] for name in ("exp", "eager"))

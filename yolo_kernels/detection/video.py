@@ -140,7 +140,7 @@ class VideoWriter:
             self._encode(None)  # the frames that the encoder still holds
         self._save_fragments()
         with contextlib.suppress(OSError):  # with no room for a copy, the fragmented file stays
-            _defragment(self._target.path)
+            _defragment(self._target.path, self._ticks_shown * self._tick)
 
     def _encode(self, picture: av.VideoFrame | None) -> None:
         try:
@@ -156,11 +156,13 @@ class VideoWriter:
             self._muxed.clear()
 
 
-def _defragment(path: Path) -> None:
+def _defragment(path: Path, last_duration: Fraction) -> None:
     """Rewrites the same packets as an ordinary MP4, in which every player can seek."""
     with writing(path) as file, _open(path) as source, av.open(file, "w", "mp4") as target:
         stream = target.add_stream_from_template(source.streams.video[0])
         for packet in source.demux():
             if packet.size:
+                # FFmpeg 7 reads no durations from fragments, and would then cut off the last frame.
+                packet.duration = packet.duration or round(last_duration / packet.time_base)
                 packet.stream = stream
                 target.mux(packet)
