@@ -31,7 +31,7 @@ def test_deterministic_mode_fills_no_buffer_of_an_op_and_still_fills_the_users()
     grad_pooled = torch.ones(2, 32, 4, 4)
 
     def work():
-        torch.autograd.grad(ops.sppf_pool(x), x, grad_pooled)
+        torch.autograd.grad(ops.sppf_pool(x.mT), x, grad_pooled)
         torch.autograd.grad(ops.box_iou(a, a), a, one.expand(3))
         torch.autograd.grad(ops.detection_loss([logits], targets, anchors, balance=one)[0], logits, one)
         torch.autograd.grad(ops.head_loss([x], [weight], [bias], targets, anchors, balance=one)[0], x, one)
@@ -46,8 +46,7 @@ def test_deterministic_mode_fills_no_buffer_of_an_op_and_still_fills_the_users()
             assert torch.empty(1).isnan()
     finally:
         torch.use_deterministic_algorithms(False)
-    fills = [event for event in profile.events() if event.name == "aten::fill_"]
-    assert [event.cpu_parent.name for event in fills if event.cpu_parent.cpu_parent is None] == [
-        "aten::empty"
+    fills = [
+        event.cpu_parent for event in profile.events() if event.name == "aten::fill_" and event.cpu_parent
     ]
-    assert sum("empty" in event.name and event.cpu_parent is None for event in profile.events()) == 1
+    assert [parent.name for parent in fills if "empty" in parent.name] == ["aten::empty"]

@@ -45,6 +45,11 @@ def empty_like(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return allocate(shape, _preserved_strides(shape, like.stride()), dtype or like.dtype, like.device)
 
 
+def contiguous(x: Tensor) -> Tensor:
+    """As `x.contiguous()`, which would fill the copy before writing it."""
+    return x if x.is_contiguous() else empty(x, x.shape).copy_(x)
+
+
 @functools.lru_cache(4096)
 def _dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     strides = [0] * len(shape)

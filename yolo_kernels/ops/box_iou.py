@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.allocation import empty
+from ..kernels.allocation import contiguous, empty
 from ..kernels.devices import launch
 from ..kernels.interfaces import DetectionKernels
 from ..reference import box_iou as reference
@@ -35,7 +35,7 @@ def box_iou(a: Tensor, b: Tensor, kind: str = "ciou", fmt: str = "xywh") -> Tens
     kernels = OP.kernels(a)
     if kernels is None or is_recorded(b):
         return reference.box_iou(a, b, kind, fmt)
-    return BoxIou.apply(a.contiguous(), b.contiguous(), kernels, settings)
+    return BoxIou.apply(contiguous(a), contiguous(b), kernels, settings)
 
 
 class BoxIou(torch.autograd.Function):
@@ -57,12 +57,12 @@ class BoxIou(torch.autograd.Function):
             kind, fmt = settings
             inputs = a, b, reference.KINDS[kind], reference.FORMATS[fmt]
             return reference_gradients(reference.box_iou, inputs, [grad_iou], ctx.needs_input_grad)
-        grad_iou = grad_iou.contiguous().view(-1)
+        grad_iou = contiguous(grad_iou).view(-1)
 
         def gradient(first: Tensor, second: Tensor) -> Tensor:
             """With respect to `first`. Every kind of IoU is symmetric, so one kernel serves both boxes."""
             result = empty(first, first.shape)
-            pairs = first.reshape(-1, 4).contiguous(), second.reshape(-1, 4).contiguous()
+            pairs = contiguous(first).view(-1, 4), contiguous(second).view(-1, 4)
             launch(kernels.box_iou_backward, first.device, *pairs, grad_iou, result.view(-1, 4), *settings)
             return result
 

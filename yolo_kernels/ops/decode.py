@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.allocation import empty
+from ..kernels.allocation import contiguous, empty
 from ..kernels.devices import launch
 from ..kernels.interfaces import DetectionKernels
 from ..reference import decode as reference
@@ -80,7 +80,7 @@ def check_size(rows: int, channels: int) -> None:
 def evenly_spaced(logits: Tensor) -> Tensor:
     """Kernels need all cells to be equally far apart, as they are in a convolution's output of any layout."""
     steps = logits.stride()
-    return logits if steps[2] == logits.shape[3] * steps[3] else logits.contiguous()
+    return logits if steps[2] == logits.shape[3] * steps[3] else contiguous(logits)
 
 
 def _run(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.allocation import empty
+from ..kernels.allocation import empty, empty_like
 from ..kernels.devices import constant, launch
 from ..kernels.interfaces import DetectionKernels
 from ..reference import detection_loss as reference
@@ -26,7 +26,7 @@ from ..runtime.dispatch import (
 from ..runtime.higher_order import needs_reference, reference_gradients
 from ..runtime.saving import save, saved
 from ..runtime.target_checks import INDEX_LIMIT, check_rows, check_targets, launch_checked, readable
-from ..runtime.torch_compat import constant_when_compiled, foreach_mul
+from ..runtime.torch_compat import constant_when_compiled, foreach_copy_
 from .build_targets import sample_targets
 
 Balance = Sequence[float | Tensor] | Tensor | None
@@ -157,7 +157,9 @@ def apply_loss(
     tensors: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor]:
     """Run DetectionLoss or HeadLoss. Autobalancing works on a copy, so that a bad target changes nothing."""
-    balance = call.balance.clone() if call.options.autobalance_level >= 0 else call.balance
+    balance = call.balance
+    if call.options.autobalance_level >= 0:
+        balance = empty_like(balance).copy_(balance)
     given = LossCall(readable(call.targets), readable(call.anchors), balance, call.options)
     results = function.apply(kernels, given, *tensors)
     if balance is not call.balance:
@@ -208,10 +210,8 @@ def keep(ctx: Any, call: LossCall, outputs: LossOutputs, tensors: Sequence[Tenso
     if any(ctx.needs_input_grad):
         save(ctx, outputs.workspace, *tensors)
         given = [call.targets, call.anchors, call.balance]
-        # On a GPU, three clones would be three launches.
-        targets, anchors, balance = (
-            foreach_mul(given, 1) if call.targets.is_cuda else [x.clone() for x in given]
-        )
+        targets, anchors, balance = copies = [empty_like(tensor) for tensor in given]
+        foreach_copy_(copies, given)  # one launch
         ctx.call = LossCall(targets, anchors, balance, call.options)
     ctx.set_materialize_grads(False)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.allocation import empty, empty_like
+from ..kernels.allocation import contiguous, empty, empty_like
 from ..kernels.devices import launch
 from ..kernels.interfaces import DetectionKernels
 from ..reference import head_loss as reference
@@ -51,7 +51,7 @@ class _Head(NamedTuple):
     def of(cls, tensors: Sequence[Tensor]) -> "_Head":
         """From the Function's flat arguments, in layouts that the kernels read."""
         levels = len(tensors) // 3
-        parameters = [parameter.contiguous() for parameter in tensors[levels:]]
+        parameters = [contiguous(parameter) for parameter in tensors[levels:]]
         features = [conform(x, prefers_channels_last(x)) for x in tensors[:levels]]
         return cls(features, parameters[:levels], parameters[levels:])
 
@@ -116,7 +116,8 @@ def _check(head: _Head, anchors: Tensor) -> None:
 
 def _reference(tensors: Sequence[Tensor], *call: Any) -> tuple[Tensor, Tensor]:
     """With float32 logits, as in the kernels."""
-    return reference.head_loss(*_Head.of([tensor.float() for tensor in tensors]), *call)
+    wide, levels = [tensor.float() for tensor in tensors], len(tensors) // 3
+    return reference.head_loss(wide[:levels], wide[levels:-levels], wide[-levels:], *call)
 
 
 class HeadLoss(torch.autograd.Function):

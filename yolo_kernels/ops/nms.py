@@ -123,7 +123,7 @@ def nms_from_logits(
     A row whose objectness fails costs one load and a comparison. Mask coefficients get no sigmoid.
     """
     rows = check_levels(levels, Decoding(anchors, strides, classic))
-    levels = [evenly_spaced(readable(logits)) for logits in levels]
+    levels = [readable(logits) for logits in levels]
     source = _Source(levels, rows, Decoding(readable(anchors), readable(strides), bool(classic)))
     return _suppress(source, conf_thres, iou_thres, classes, agnostic, multi_label, labels, max_det, nm)
 
@@ -188,7 +188,8 @@ def _suppress(
     )
     size = kernels.nms_workspace_bytes(batch, rows, classes, options.multi_label)
     workspace, decoding = empty(first, (size,), torch.uint8), source.decoding or _ALREADY_DECODED
-    launch(kernels.nms, device, source.levels + extra, *decoding, options, wanted, workspace, *found)
+    levels = [evenly_spaced(logits) for logits in source.levels] if source.decoding else source.levels
+    launch(kernels.nms, device, levels + extra, *decoding, options, wanted, workspace, *found)
     return found
 
 

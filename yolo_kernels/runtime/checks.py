@@ -65,12 +65,3 @@ def index_of(name: str, value: str, choices: tuple[str, ...]) -> int:
     if value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)
-
-
-def check_first_order(op: str) -> None:
-    """Called from a backward pass, where autograd is on only under `create_graph=True`."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"yolo_kernels' {op} has no double backward. For create_graph=True, run the forward pass "
-            "under `with yolo_kernels.ops.reference_only():`"
-        )

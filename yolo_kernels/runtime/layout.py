@@ -45,7 +45,7 @@ def conform(x: Tensor, channels_last: bool) -> Tensor:
     wanted = memory_format(channels_last)
     if x.is_contiguous(memory_format=wanted) or _is_channel_slice(x, channels_last):
         return x
-    return x.contiguous(memory_format=wanted)
+    return empty(x, x.shape, channels_last=channels_last).copy_(x)
 
 
 def empty_map(like: Tensor, channels: int, channels_last: bool) -> Tensor:

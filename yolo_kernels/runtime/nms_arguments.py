@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.devices import constant
-from ..models import limits
+from ..models.limits import whole_number
 from ..reference.nms import MOST_CANDIDATES
 from .checks import ArgumentError, ArgumentTypeError
 
@@ -28,14 +28,10 @@ def fraction(name: str, value: Any) -> float:
 
 def count_of(name: str, value: Any, highest: int) -> int:
     try:
-        return limits.whole_number(value.item() if isinstance(value, Tensor) else value, name, 0, highest)
+        return whole_number(value.item() if isinstance(value, Tensor) else value, name, 0, highest)
     except ValueError as error:
         kind = ArgumentError if isinstance(value, numbers.Integral) else ArgumentTypeError
         raise kind(*error.args) from None
-
-
-def whole_number(name: str, value: Any) -> int:
-    return box_limit(value)
 
 
 def box_limit(max_det: Any) -> int:
