@@ -64,7 +64,6 @@ foreach_mul = torch._foreach_mul
 foreach_zero_ = torch._foreach_zero_
 
 # Nested containers.
-TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
