@@ -178,12 +178,17 @@ def outcome(function, network, inputs, dtype=None, device="cpu", loss=loss_of):
 
 def assert_matches(actual, expected, tolerance=1e-4):
     """BatchNorm cancels some gradients but for rounding, so none is judged by under 1% of the largest."""
-    assert {name for name, x in actual.items() if x is None} == {name for name, x in expected.items() if x is None}
+    assert {name for name, x in actual.items() if x is None} == {
+        name for name, x in expected.items() if x is None
+    }
     exact = {name: x.detach().double() for name, x in expected.items() if x is not None}
     floor = 0.01 * max((x.norm() for name, x in exact.items() if "gradient" in str(name)), default=0)
     for name, x in exact.items():
         assert actual[name].shape == x.shape, name
-        error, scale = (actual[name].detach().cpu() - x).norm(), max(x.norm(), floor * ("gradient" in str(name)))
+        error, scale = (
+            (actual[name].detach().cpu() - x).norm(),
+            max(x.norm(), floor * ("gradient" in str(name))),
+        )
         assert error <= tolerance * scale, f"{name} is off by {error / scale:.2e}"
 
 

@@ -17,13 +17,37 @@ from ..kernels.convolver import (
     split_channels,
 )
 from ..kernels.interfaces import LayerKernels
+from ..kernels.recording import atomic
 from ..runtime.layout import conform
 from . import operands as maps
 
 
+# The layout of PyTorch's results depends on settings such as `cudnn.enabled`, which may change at any time.
+@atomic
 def _convolution(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     _, stride, padding, dilation, groups = geometry
     return conform(torch.conv2d(x, weight, None, stride, padding, dilation, groups), True)
+
+
+@atomic
+def _convolution_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, needs_x: bool, needs_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    _, stride, padding, dilation, groups = geometry
+    grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
+        gradient,
+        x,
+        weight,
+        None,
+        stride,
+        padding,
+        dilation,
+        False,
+        (0, 0),
+        groups,
+        (needs_x, needs_weight, False),
+    )
+    return conform(grad_x, True) if needs_x else None, grad_weight if needs_weight else None
 
 
 class AtenConv:
@@ -68,15 +92,13 @@ class AtenConv:
         gradient = convolved_gradient(self.kernels.batch_norm_backward, groups)
         if joined is None:
             joined = maps.joined(self.kernels, operands)
-        settings = geometry.stride, geometry.padding, geometry.dilation, False, (0, 0), geometry.groups
-        grad_joined, grad_weight, _ = torch.ops.aten.convolution_backward.default(
-            gradient, joined, weight, None, *settings, (any(requests), needs_weight, False)
+        grad_x, grad_weight = _convolution_backward(
+            gradient, joined, weight, geometry, any(requests), needs_weight
         )
-        gradients: list[Tensor | None] = [None] * len(operands)
-        if any(requests):
-            parts = split_channels(conform(grad_joined, True), [operand.x.shape[1] for operand in operands])
-            gradients = [*map(self._operand_gradient, operands, parts, requests)]
-        return gradients, grad_weight if needs_weight else None
+        if grad_x is None:
+            return [None] * len(operands), grad_weight
+        parts = split_channels(grad_x, [operand.x.shape[1] for operand in operands])
+        return [*map(self._operand_gradient, operands, parts, requests)], grad_weight
 
     def _operand_gradient(
         self, operand: Operand, part: Tensor, request: InputGradRequest | None

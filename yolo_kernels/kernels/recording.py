@@ -1,11 +1,12 @@
 """The hook through which plan/replay/ sees the work that bypasses PyTorch: kernel calls and allocations."""
 
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
+
+Result = TypeVar("Result")
 
 
 class Listener(Protocol):
@@ -18,16 +19,21 @@ class Listener(Protocol):
     def launch(self, launch: Any, pointers: tuple[Any, ...]) -> None:
         """A Triton `Launch`."""
 
-    def call(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """A function of the C++ extension."""
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """An `atomic` function, such as one of the C++ extension."""
 
 
 recording: ContextVar[Listener | None] = ContextVar("recording", default=None)
 
 
-def _call(kernel: Callable[..., Any], *arguments: Any) -> Any:
-    listener = recording.get()
-    return kernel(*arguments) if listener is None else listener.call(kernel, arguments)
+def atomic(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Has a function recorded as one call, so that whatever it decides inside is decided anew each time."""
+
+    def call(*arguments: Any) -> Any:
+        listener = recording.get()
+        return function(*arguments) if listener is None else listener.call(function, arguments)
+
+    return call
 
 
 class Recordable:
@@ -37,5 +43,5 @@ class Recordable:
         self._kernels = kernels
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = vars(self)[name] = functools.partial(_call, getattr(self._kernels, name))
+        function = vars(self)[name] = atomic(getattr(self._kernels, name))
         return function

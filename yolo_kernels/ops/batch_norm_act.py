@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
+from ..kernels.allocation import empty_like
 from ..kernels.interfaces import LayerKernels
 from ..reference import batch_norm_act as reference
 from ..reference.synchronization import update_running
@@ -204,7 +205,8 @@ class BatchNormAct(torch.autograd.Function):
         kernels, args = call
         out, mean, variance, total = run_forward(kernels, x, args)
         if not args.training and mean is not None and variance is not None:
-            mean, variance = mean.clone(), variance.clone()  # a training call may move them before backward
+            # A training call may move the running statistics before the backward pass.
+            mean, variance = (empty_like(vector).copy_(vector) for vector in (mean, variance))
         keep(ctx, x, args, mean, variance)
         needs_x, _, needs_weight, needs_bias, _ = ctx.needs_input_grad
         ctx.run_backward = functools.partial(

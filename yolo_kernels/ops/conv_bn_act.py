@@ -15,7 +15,7 @@ from ..plan.params import ConvParams
 from ..plan.run import run
 from ..runtime.checks import check_feature_map
 from ..runtime.dispatch import is_traced
-from ..runtime.layout import prefers_channels_last, suggests_channels_last
+from ..runtime.layout import conform, prefers_channels_last, suggests_channels_last
 from ..runtime.normalization import NormActArgs
 from .batch_norm_act import OP, run_norm_act
 
@@ -117,4 +117,4 @@ def _run_as_plan(x: Tensor, weight: Tensor, geometry: Geometry, args: NormActArg
     if isinstance(bound, Refusal) or any(residual.dtype != bound.schedule.dtype for residual in inputs[1:]):
         return None
     (out,) = run(bound, inputs)
-    return out if suggests_channels_last(x) or suggests_channels_last(weight) else out.contiguous()
+    return out if suggests_channels_last(x) or suggests_channels_last(weight) else conform(out, False)

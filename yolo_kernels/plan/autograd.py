@@ -61,7 +61,7 @@ class Call:
         return tensors
 
     def _forward(self, link: Link, given: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        run = Forward(self.bound, given.copy())
+        run = Forward(self.bound, given.copy(), self.training.needs)
         for step in link.steps:
             step.forward(run)
         wanted = link.keeps.union(link.saves, (step.result for step in link.outputs))
@@ -170,8 +170,13 @@ class LinkFunction(torch.autograd.Function):
     def forward(ctx: Any, call: Call, link: Link, token: Tensor | None, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.link, ctx.previous = call, link, None if token is None else token.grad_fn
         tensors = call.forward(link)
-        ctx.keys = [key for key in link.saves if key in tensors]
-        save(ctx, *map(tensors.__getitem__, ctx.keys))
+        ctx.keys = tuple(filter(tensors.__contains__, link.saves))
+        if ctx.keys in link.forms:  # as `save` does, without reading every shape again
+            ctx.forms = link.forms[ctx.keys]
+            ctx.save_for_backward(*map(tensors.__getitem__, ctx.keys))
+        else:
+            save(ctx, *map(tensors.__getitem__, ctx.keys))
+            link.forms[ctx.keys] = ctx.forms
         outputs = [tensors[step.result].detach() for step in link.outputs]
         if constant := [
             x for x, step in zip(outputs, link.outputs, strict=True) if step not in link.differentiable

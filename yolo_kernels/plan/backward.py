@@ -20,13 +20,13 @@ from .ir import Key, Source, Step
 
 
 class Backward(Pass):
-    """`needs` holds the tensors whose gradients are wanted, and `learned` the caller's tensors."""
+    """`learned` holds the caller's tensors that need gradients."""
 
     def __init__(
         self, bound: BoundPlan, tensors: dict[Key, Tensor], needs: Collection[int], learned: Collection[Key]
     ) -> None:
-        super().__init__(bound, tensors)
-        self.needs, self.learned = needs, learned
+        super().__init__(bound, tensors, needs)
+        self.learned = learned
 
     def result(self, step: Step) -> Tensor:
         """It may have to be recomputed. A saved-tensor hook may also have changed its layout."""

@@ -4,7 +4,7 @@ A convolution's result stays as it is, with its BatchNorm and activation *pendin
 applies them on the way. So that result is all that the backward pass needs to have kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -15,11 +15,14 @@ from .ir import Key, Source, Step
 
 
 class Pass:
-    """Runs some steps. They find every tensor in `tensors`, and only their other settings in `params`."""
+    """Runs some steps. They find every tensor in `tensors`, and only their other settings in `params`.
 
-    def __init__(self, bound: BoundPlan, tensors: dict[Key, Tensor]) -> None:
+    `needs` holds the plan's tensors that need gradients.
+    """
+
+    def __init__(self, bound: BoundPlan, tensors: dict[Key, Tensor], needs: Collection[int] = ()) -> None:
         self.plan, self.params, self.schedule = bound.plan, bound.params, bound.schedule
-        self.kernels, self.tensors = bound.schedule.kernels, tensors
+        self.kernels, self.tensors, self.needs = bound.schedule.kernels, tensors, needs
 
     def result(self, step: Step) -> Tensor:
         return self.tensors[step.result]

@@ -1,7 +1,8 @@
 """Cuts a plan into *links* of a few steps each, and works out what each must save for its backward pass."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from .bind import BoundPlan
 from .ir import Key, Plan, Step
@@ -29,6 +30,8 @@ class Link:
     """What later links may need."""
     forward: Replayer
     backward: Replayer
+    forms: dict[tuple[Key, ...], Any] = field(default_factory=dict)
+    """The shapes, dtypes and devices of each set of tensors that it has saved."""
 
 
 @dataclass(eq=False)
@@ -39,7 +42,7 @@ class Training:
     learned: Collection[Key]
     """The caller's tensors that need gradients, and that the outputs depend on."""
     private: Collection[Step]
-    """The inputs to copy: they are saved where PyTorch would not save them, so the caller may change them."""
+    """The inputs to copy: PyTorch would not save them, so the caller may change them before backward."""
 
 
 def _contributing(plan: Plan) -> set[int]:
@@ -130,10 +133,7 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
         )
         reads = [tensor_id for step in steps for tensor_id in step.reads]
         keeps.update(saves, _operand_keys(plan, reads, False), (("activated", own) for own in reads))
-    saved = {key for link in links for key in link.saves}
     private = [
-        step
-        for step in plan.inputs
-        if step.result in saved and not is_saved_by_stock(plan, bound.params, step)
+        step for step in plan.inputs if needs and not is_saved_by_stock(plan, bound.params, step, needs)
     ]
     return Training(links[::-1], needs, learned, private)

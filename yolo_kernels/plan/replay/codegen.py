@@ -17,18 +17,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.torch_compat import tree_leaves
 from ..ir import Key
-from .recorder import Kind, Operation, Recorder, Variable
+from .recorder import Kind, Operation, Recorder, Variable, is_record, leaves
 
 Replay = Callable[[dict[Key, Tensor], int], dict[Key, Tensor] | None]
 """It returns None, having done nothing, if an address is not aligned as it was for the compiled kernels."""
 
 _ALIGNMENT = 16
-
-
-def _variables(tree: Any) -> list[Variable]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Variable)]
 
 
 class _Writer:
@@ -56,12 +51,10 @@ class _Writer:
             return leaf(value)
         if value is None or type(value) in (int, bool):
             return repr(value)
-        if not isinstance(value, list | tuple) or not _variables(value):
+        if not leaves(value, Variable):
             return self.constant(value)
         items = "".join(f"{self.expression(item, leaf)}, " for item in value)
-        if type(value) in (list, tuple):
-            return f"({items})"
-        return f"new({self.constant(type(value))}, ({items}))"  # a NamedTuple
+        return f"new({self.constant(type(value))}, ({items}))" if is_record(value) else f"({items})"
 
     def statement(self, operation: Operation) -> str:
         is_launch = operation.kind is Kind.LAUNCH
@@ -80,10 +73,10 @@ def generate(recorder: Recorder) -> Replay:
     returned = ", ".join(f"{key!r}: {writer.name(variable)}" for key, variable in recorder.outputs.items())
     lines = [f"return {{{returned}}}"]
     for operation in reversed(recorder.operations):
-        results = _variables(operation.results)
+        results = leaves(operation.results, Variable)
         if operation.kind is Kind.VIEW and live.isdisjoint(results):
             continue
-        read = _variables((operation.arguments, operation.keywords))
+        read = leaves([operation.arguments, [*operation.keywords.values()]], Variable)
         if operation.kind is Kind.LAUNCH:
             read = [own.owner or own for own in read]
         if finished := [own for own in dict.fromkeys([*read, *results]) if own not in live]:

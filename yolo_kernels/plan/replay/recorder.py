@@ -5,7 +5,7 @@ import enum
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,10 +18,10 @@ from ...runtime.torch_compat import (
     disable_torch_functions,
     enable_torch_functions,
     raw_allocators,
-    tree_leaves,
-    tree_map_only,
 )
 from ..ir import Key
+
+Leaf = TypeVar("Leaf")
 
 # The calls that may return something other than tensors. Any other, such as `item`, might read values.
 _METADATA = frozenset(
@@ -58,6 +58,18 @@ class Operation:
     results: Variable | list[Variable | None] | None = None
 
 
+def is_record(value: Any) -> bool:
+    """Whether it is a NamedTuple, whose fields the C++ extension reads by name."""
+    return hasattr(value, "_fields")
+
+
+def leaves(tree: Any, kind: type[Leaf]) -> list[Leaf]:
+    """Those of one type in nested lists and tuples. PyTorch's pytree would double the time of a recording."""
+    if isinstance(tree, (list, tuple)):
+        return [leaf for item in tree for leaf in leaves(item, kind)]
+    return [tree] if isinstance(tree, kind) else []
+
+
 class Recorder(TorchFunctionMode, TransparentMode):
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +93,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
                 made = function(aliases)
         finally:
             recording.reset(token)
-        self.outputs = self._symbolic(made)
+        self.outputs = self._symbolic_values(made)
         return made
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,11 +125,11 @@ class Recorder(TorchFunctionMode, TransparentMode):
             )
             self.operations.append(Operation(kind, function, self._symbolic(pointers)))
 
-    def call(self, kernel: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         with self._suspended():
-            result = kernel(*arguments)
-            if result is None:  # the others are queries, such as the size of a packed weight
-                self.operations.append(Operation(Kind.CALL, kernel, self._symbolic(arguments)))
+            result = function(*arguments)
+            if not isinstance(result, int):  # a query, such as the size of a packed weight
+                self._note(function, arguments, {}, result)
         return result
 
     @contextlib.contextmanager
@@ -130,9 +142,9 @@ class Recorder(TorchFunctionMode, TransparentMode):
             recording.reset(token)
 
     def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        operation = Operation(Kind.CALL, function, self._symbolic(tuple(args)), self._symbolic(kwargs))
+        operation = Operation(Kind.CALL, function, self._symbolic(args), self._symbolic_values(kwargs))
         self.operations.append(operation)
-        read = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        read = leaves([args, [*kwargs.values()]], Tensor)
         owners = {x.untyped_storage().data_ptr(): self._variable(x) for x in read}
 
         def define(x: Tensor | None) -> Variable | None:
@@ -159,4 +171,11 @@ class Recorder(TorchFunctionMode, TransparentMode):
         return Variable(0)
 
     def _symbolic(self, tree: Any) -> Any:
-        return tree_map_only(Tensor, self._variable, tree)
+        """The same nested lists and tuples, with a variable for each tensor."""
+        if not isinstance(tree, (list, tuple)):
+            return self._variable(tree) if isinstance(tree, Tensor) else tree
+        items = map(self._symbolic, tree)
+        return tuple.__new__(type(tree), items) if is_record(tree) else tuple(items)
+
+    def _symbolic_values(self, named: dict[Any, Any]) -> dict[Any, Any]:
+        return {name: self._symbolic(value) for name, value in named.items()}

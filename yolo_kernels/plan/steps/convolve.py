@@ -89,9 +89,11 @@ class Convolve(NormActStep):
         )
         if len(weights) == 1:
             return whole.copy_(weights[0]), True
+        if all(own.dtype == dtype for own in weights):
+            return torch.cat(weights, out=whole), is_converted
         for part, own in zip(whole.split_with_sizes(rows), weights, strict=True):
             part.copy_(own)
-        return whole, is_converted
+        return whole, True
 
     # Training.
 
