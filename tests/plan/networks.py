@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+import yolo_kernels.ops  # noqa: F401  (plans use the back ends of its ops)
 from yolo_kernels.kernels.convolver import Geometry
 from yolo_kernels.plan.bind import Refusal, bind
 from yolo_kernels.plan.builder import Builder, Value

@@ -61,12 +61,13 @@ def test_a_c3_is_four_convolutions_and_no_copy():
 def test_the_halves_of_a_c2f_cost_nothing():
     with torch.no_grad():
         assert work(single(lambda net, x: c2f(net, x, 16, norm="eval"))) == {"convolve": 4}
-    # Two passes make the sum, and one the output. The last convolution and the sum's source take their sums.
+    # In training, the residual sum takes two passes in each direction, and the output one.
     assert work(single(lambda net, x: c2f(net, x, 16))) == {
         "convolve_with_stats": 4,
         "batch_norm_forward": 3,
         "convolution_gradients": 4,
         "batch_norm_backward": 2,
+        "add": 1,
     }
 
 

@@ -4,6 +4,7 @@ In training they write out neither an activation nor the gradient at a BatchNorm
 """
 
 import itertools
+import math
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.allocation import empty, empty_like
+from ..kernels.allocation import empty_like
 from ..kernels.convolver import (
     POINTWISE,
     ConvProblem,
@@ -25,12 +26,14 @@ from ..kernels.convolver import (
 )
 from ..kernels.interfaces import CpuConvKernels
 from .arenas import WeightArena
+from .packed_weights import cached_values, pack_values
 
 DIRECT = 0  # the algorithm that takes any kernel size and stride
 
 _WINOGRAD_BACKWARD = Geometry((3, 3), (1, 1), (1, 1)), Geometry((3, 3), (2, 2), (1, 1))
 _STEM = Geometry((6, 6), (2, 2), (2, 2))
 _MOST_STEM_INPUTS = 8
+_MOST_CACHED_PIXELS = 8192  # with more, packing is under 5% of the work, and not worth a cache's memory
 
 
 class Packed(NamedTuple):
@@ -56,11 +59,7 @@ def pack(
     algorithm: int,
     arena: WeightArena | None = None,
 ) -> Packed:
-    """`widths` gives the channels of each output group."""
-    size = kernels.packed_weight_size(weight, widths, algorithm)
-    values = arena.take(size) if arena else empty(weight, (size,))
-    kernels.pack_weight(weight, widths, algorithm, values)
-    return Packed(values, algorithm)
+    return Packed(pack_values(kernels, weight, widths, algorithm, arena), algorithm)
 
 
 def _input_grad(operand: Operand, request: InputGradRequest | None) -> InputGrad:
@@ -91,9 +90,10 @@ class CpuConv:
         self, weight: Tensor, geometry: Geometry, widths: Sequence[int], size: Sequence[int]
     ) -> Packed:
         """The weight for an output of `size`: images, height and width."""
-        return pack(
-            self.kernels, weight, widths, self.kernels.choose_algorithm(weight, geometry, size, False)
-        )
+        algorithm = self.kernels.choose_algorithm(weight, geometry, size, False)
+        if math.prod(size) > _MOST_CACHED_PIXELS:
+            return pack(self.kernels, weight, widths, algorithm)
+        return Packed(cached_values(self.kernels, weight, widths, algorithm), algorithm)
 
     def convolve(
         self, operands: Sequence[Operand], weight: Tensor, geometry: Geometry, results: Sequence[Result]

@@ -1,5 +1,6 @@
 """The hook through which plan/replay/ sees the work that bypasses PyTorch: kernel calls and allocations."""
 
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
@@ -36,7 +37,7 @@ def atomic(function: Callable[..., Result]) -> Callable[..., Result]:
     return call
 
 
-class Recordable:
+class _Recordable:
     """Stands in for a module of the C++ extension, whose functions cannot call the hook themselves."""
 
     def __init__(self, kernels: Any) -> None:
@@ -45,3 +46,6 @@ class Recordable:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = vars(self)[name] = atomic(getattr(self._kernels, name))
         return function
+
+
+recordable: Callable[[Any], Any] = functools.lru_cache(16)(_Recordable)

@@ -16,7 +16,7 @@ from ..conv.autotune.backend import current_mode
 from ..kernels.convolver import ConvBackend
 from ..kernels.interfaces import LayerKernels
 from ..kernels.loading import Backend
-from ..kernels.recording import Recordable
+from ..kernels.recording import recordable
 from ..runtime.checks import ArgumentError
 from ..runtime.dispatch import KERNEL_DTYPES, Op, is_traced
 from .gradient_layout import gradient_strides
@@ -122,7 +122,7 @@ def _schedule(plan: Plan, params: Params, inputs: Sequence[Tensor], backend: Bac
     arguments |= {step.result: x for step, x in zip(plan.inputs, inputs, strict=True)}
     norm_acts = [*map(norm_act_of, params)]
     if backend.cpu_conv:
-        kernels: Any = Recordable(backend.cpu_conv)
+        kernels: Any = recordable(backend.cpu_conv)
         backend = backend._replace(kernels=kernels, cpu_conv=kernels)
     return Schedule(
         shapes,
