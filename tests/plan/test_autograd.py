@@ -230,3 +230,11 @@ def test_half_precision_is_as_accurate_as_pytorch(layer_device):
             )
         )
     assert errors[0] < 2 * errors[1]
+
+
+def test_a_trunk_that_two_heads_share_runs_backward_only_once():
+    net = pyramid()
+    fine, coarse = net.fused(net.inputs())
+    fine.sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        coarse.sum().backward()

@@ -1,12 +1,10 @@
 """A replayed pass must do exactly what running it would."""
 
-import subprocess
-
 import pytest
 import torch
 
 from tests import stub_gpu
-from tests.plan.networks import assert_matches, outcome, pyramid
+from tests.plan.networks import assert_matches, copy_of, outcome, pyramid
 from yolo_kernels.conv.autotune import backend
 from yolo_kernels.kernels.allocation import empty_like
 from yolo_kernels.kernels.recording import recording
@@ -129,35 +127,26 @@ def test_a_replayed_plan_sees_new_weights_and_inputs(monkeypatch, norm):
         assert_matches(outcome(net.fused, net, inputs), outcome(net.plain, net, inputs, torch.float64))
 
 
-ON_THE_STUB = """
-import torch
-from tests import stub_gpu
-from tests.plan.networks import copy_of, pyramid
-from yolo_kernels.conv.autotune.backend import settle
-from yolo_kernels.plan import replay, steps
+@pytest.mark.stub_gpu
+def test_on_cuda_a_replay_makes_the_same_launches_and_fills_nothing(monkeypatch, request):
+    def step():
+        with stub_gpu.counting() as counts:
+            with torch.autocast("cuda"):
+                outputs = net.fused(inputs, state)
+            torch.autograd.grad(outputs, weights, [x.detach() for x in outputs])
+        return counts
 
-torch.use_deterministic_algorithms(True)
-net = pyramid()
-state = {name: copy_of(x, device="cuda") for name, x in net.state.items()}
-inputs = [x.cuda() for x in net.inputs()]
-
-def step():
-    with stub_gpu.counting() as counts:
-        with torch.autocast("cuda"):
-            outputs = net.fused(inputs, state)
-        weights = [x for x in state.values() if x.requires_grad]
-        torch.autograd.grad(outputs, weights, [x.detach() for x in outputs])
-    return counts
-
-replay.PLAIN_RUNS = 1
-first, _ = settle(step), step()
-del steps.Convolve.forward, steps.Convolve.backward
-replayed = step()
-assert replayed.kernels == first.kernels and any("convolve" in name for name in first.kernels), replayed.kernels
-assert replayed.fills == replayed.waits == 0, replayed
-"""
-
-
-def test_on_cuda_a_replay_makes_the_same_launches_and_fills_nothing(tmp_path):
-    (script := tmp_path / "step.py").write_text(ON_THE_STUB)
-    subprocess.run(stub_gpu.command(str(script)), check=True, timeout=300)
+    net = pyramid()
+    state, inputs = (
+        {name: copy_of(x, device="cuda") for name, x in net.state.items()},
+        [net.inputs()[0].cuda()],
+    )
+    weights = [x for x in state.values() if x.requires_grad]
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    expected, *_ = backend.settle(step), *(step() for _ in range(RECORDED))
+    for rule in ("forward", "backward"):
+        monkeypatch.delattr(Convolve, rule)
+    replayed = step()
+    assert replayed.kernels == expected.kernels and any("convolve" in name for name in expected.kernels)
+    assert replayed.fills == replayed.waits == 0

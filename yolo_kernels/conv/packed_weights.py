@@ -25,7 +25,9 @@ class _Entry(NamedTuple):
 
 
 # An entry lasts as long as the weight's memory does. Its key within that is the weight's offset and shape.
-_entries: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Entry]] = weakref.WeakKeyDictionary()
+_entries: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Entry]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def pack_values(
@@ -49,7 +51,10 @@ def _bits(weight: Tensor) -> Tensor | None:
 @atomic
 def cached_values(kernels: CpuConvKernels, weight: Tensor, widths: Sequence[int], algorithm: int) -> Tensor:
     """As `pack_values`. The result is shared, and must not be changed."""
-    own, key = _entries.setdefault(weight.untyped_storage(), {}), (weight.storage_offset(), weight.shape, weight.stride())
+    own, key = (
+        _entries.setdefault(weight.untyped_storage(), {}),
+        (weight.storage_offset(), weight.shape, weight.stride()),
+    )
     entry, bits = own.get(key), _bits(weight)
     if entry is None or bits is None:
         own[key] = _Entry(None, {})

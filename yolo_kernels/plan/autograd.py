@@ -6,24 +6,29 @@ goes.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..conv import operands as maps
-from ..kernels.allocation import empty
-from ..runtime.higher_order import needs_reference, reference_gradients
+from ..kernels.allocation import empty, empty_like
+from ..runtime.higher_order import needs_reference
 from ..runtime.saving import save, saved
-from ..runtime.torch_compat import call_after_backward, current_backward_id, increment_versions, version_of
+from ..runtime.torch_compat import (
+    backward_keeps_graph,
+    call_after_backward,
+    current_backward_id,
+    increment_versions,
+    version_of,
+)
 from .backward import Backward
 from .bind import BoundPlan
 from .forward import Forward
-from .ir import Key, Source
-from .links import Link, Training, plan_training
-from .reference import Reference
+from .higher_order import ReferenceBackward
+from .ir import Key, Step
+from .links import Link, Training, contributing, plan_training
 from .steps import admit
 
 _CARRIED = "gradient", "weight_sum", "bias_sum", "recomputed"
@@ -35,11 +40,21 @@ class BackwardState:
 
     carried: dict[Key, Tensor] = field(default_factory=dict)
     """What later links have left for earlier ones."""
-    is_plain: bool = False
-    """Whether it has gone over to plain PyTorch."""
-    unpacked: dict[Link, dict[Key, Tensor]] = field(default_factory=dict)
-    values: dict[int, Tensor] = field(default_factory=dict)
-    """The plan's tensors as differentiable functions of its inputs, once plain PyTorch needs them."""
+    reached: list[Step] = field(default_factory=list)
+    """The plan's outputs that have had a gradient."""
+    reference: ReferenceBackward | None = None
+    """Set once the pass has gone over to plain PyTorch."""
+
+
+class Spared(NamedTuple):
+    """The steps of a link that a backward pass did not reach, with what they saved.
+
+    Two heads may read one input, and each run backward on its own. Autograd frees all that a link has saved
+    after the first pass, whereas PyTorch's own operators would keep what belongs to the other head.
+    """
+
+    steps: Collection[Step]
+    tensors: dict[Key, Tensor]
 
 
 class Call:
@@ -70,22 +85,53 @@ class Call:
     def backward(self, ctx: Any, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of a link's arguments."""
         link, state = ctx.link, self._state()
-        state.is_plain = state.is_plain or needs_reference(*grad_outputs)
         for step, gradient in zip(link.outputs, grad_outputs, strict=True):
             if gradient is not None:
                 state.carried["gradient", step.outputs[0]] = gradient
-        if link.gradients.isdisjoint(state.carried):
+                state.reached.append(step)
+        if state.reference is None and needs_reference(*grad_outputs):
+            if [*map(version_of, self._weights)] != self._versions:
+                raise RuntimeError(
+                    "a weight has been modified by an inplace operation since the forward pass"
+                )
+            state.reference = ReferenceBackward(self.bound, self.training, _unpack)
+        is_reached = not link.gradients.isdisjoint(state.carried)
+        if state.reference:
+            return state.reference.run(ctx, state.carried) if is_reached else [None] * len(link.arguments)
+        tensors = self._saved(ctx, state)
+        if not is_reached:
             return [None] * len(link.arguments)
-        if state.is_plain:
-            return self._plain_backward(ctx, state)
 
         # Autograd, hooks and the caller may all have changed layouts. `saved` has checked the rest.
-        tensors = _unpack(ctx) | state.carried
+        tensors = tensors | state.carried
         signature = *tensors, *map(Tensor.stride, tensors.values())
         made = link.backward(signature, functools.partial(self._backward, link), tensors)
         gradients = [made.pop(("delivered", key), None) for key in link.arguments]
         state.carried = made
         return gradients
+
+    def _saved(self, ctx: Any, state: BackwardState) -> dict[Key, Tensor]:
+        """What a link saved, or at least the part of it that this pass needs."""
+        if len(state.reached) == self.training.gradient_outputs:
+            return _unpack(ctx)
+        link, used = ctx.link, contributing(self.bound.plan, state.reached)
+        running = {step for step in link.step_saves if not used.isdisjoint(step.outputs)}
+        if ctx.spared and running.issubset(ctx.spared.steps):
+            return ctx.spared.tensors
+        if backward_keeps_graph():
+            return _unpack(ctx) if running else {}
+        needs = self.training.needs
+        steps = [own for own in link.step_saves if any(x in needs and x not in used for x in own.outputs)]
+        try:
+            tensors = _unpack(ctx)
+        except RuntimeError:  # a tensor has been changed, which matters only to a pass that needs it
+            if running:
+                raise
+            return {}
+        keys = {key for step in steps for key in link.step_saves[step]}
+        # They are copied, since autograd will no longer notice if one is changed in place.
+        ctx.spared = Spared(steps, {key: empty_like(x).copy_(x) for key, x in tensors.items() if key in keys})
+        return tensors
 
     def _backward(self, link: Link, given: dict[Key, Tensor]) -> dict[Key, Tensor]:
         run = Backward(self.bound, given.copy(), self.training.needs, self.training.learned)
@@ -103,63 +149,6 @@ class Call:
             call_after_backward(lambda: self._states.__delitem__(task))
         return self._states[task]
 
-    # With `create_graph=True` or batched gradients, the links are run again in plain PyTorch.
-
-    def _plain_backward(self, ctx: Any, state: BackwardState) -> list[Tensor | None]:
-        link: Link = ctx.link
-        if [*map(version_of, self._weights)] != self._versions:
-            raise RuntimeError("a weight has been modified by an inplace operation since the forward pass")
-        earlier, node = [], ctx.previous
-        while node is not None and node.link not in state.unpacked:
-            earlier.append(node)
-            node = node.previous
-        with torch.enable_grad(), torch.autocast(self.token.device.type, enabled=False):
-            for node in reversed(earlier):
-                self._reference(node, state, {}, state.values)
-
-        made = [output for step in link.differentiable for output in step.outputs]
-        read = (tensor_id for step in link.differentiable for tensor_id in step.reads)
-        boundary = [own for own in dict.fromkeys(read) if own in self.training.needs and own not in made]
-        tensors = self._unpacked(ctx, state) | self.bound.tensors
-
-        def function(*inputs: Tensor) -> list[Tensor]:
-            arguments = dict(zip(link.arguments, inputs, strict=False))
-            values = dict(zip(boundary, inputs[len(arguments) :], strict=True))
-            return [*map(self._reference(ctx, state, arguments, values).__getitem__, made)]
-
-        inputs = [*map(tensors.__getitem__, link.arguments), *map(state.values.__getitem__, boundary)]
-        grad_outputs = [state.carried.pop(("gradient", output), None) for output in made]
-        found = reference_gradients(function, inputs, grad_outputs, [True] * len(inputs))
-        for tensor_id, gradient in zip(boundary, found[len(link.arguments) :], strict=True):
-            if gradient is not None:
-                key = "gradient", tensor_id
-                state.carried[key] = state.carried[key] + gradient if key in state.carried else gradient
-        layouts = (self.bound.schedule.learned[key][1] for key in link.arguments)
-        return [
-            gradient if gradient is None or strides[-1] != 1 else gradient.contiguous()
-            for strides, gradient in zip(layouts, found, strict=False)
-        ]
-
-    def _unpacked(self, ctx: Any, state: BackwardState) -> dict[Key, Tensor]:
-        """Under `torch.utils.checkpoint`, a saved tensor can be unpacked only once."""
-        if ctx.link not in state.unpacked:
-            state.unpacked[ctx.link] = _unpack(ctx)
-        return state.unpacked[ctx.link]
-
-    def _reference(
-        self, ctx: Any, state: BackwardState, arguments: dict[Key, Tensor], values: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
-        """Add a link's tensors to `values`. The saved statistics stand in for the running ones."""
-        plan, kept, steps = self.bound.plan, self._unpacked(ctx, state), ctx.link.differentiable
-        made = {output for step in steps for output in step.outputs}
-        with torch.no_grad():
-            run = Backward(self.bound, kept.copy(), (), ())
-            for tensor_id in {own for step in steps for own in step.reads} - made:
-                if tensor_id not in self.training.needs:
-                    operand = run.operand(Source(tensor_id, 0, plan.channels[tensor_id]))
-                    values[tensor_id] = maps.joined(run.kernels, [operand]).detach()
-        return Reference(plan, self.bound.params, kept | self.bound.tensors | arguments, values).run(steps)
-
 
 def _unpack(ctx: Any) -> dict[Key, Tensor]:
     return dict(zip(ctx.keys, saved(ctx), strict=True))
@@ -169,7 +158,7 @@ class LinkFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, link: Link, token: Tensor | None, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.link, ctx.previous = call, link, None if token is None else token.grad_fn
-        tensors = call.forward(link)
+        tensors, ctx.spared = call.forward(link), None
         ctx.keys = tuple(filter(tensors.__contains__, link.saves))
         if ctx.keys in link.forms:  # as `save` does, without reading every shape again
             ctx.forms = link.forms[ctx.keys]

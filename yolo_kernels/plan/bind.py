@@ -19,7 +19,7 @@ from ..kernels.loading import Backend
 from ..kernels.recording import recordable
 from ..runtime.checks import ArgumentError
 from ..runtime.dispatch import KERNEL_DTYPES, Op, is_traced
-from .gradient_layout import gradient_strides
+from .gradient_layout import GradientLayout, gradient_strides
 from .ir import Key, Plan, Shape, Size
 from .params import LEARNABLE, RUNNING, Params, flatten, keys_of, norm_act_of
 
@@ -46,8 +46,8 @@ class Schedule:
     convs: Sequence[ConvBackend]
     keys: list[Key]
     """The names of the params' tensors that are not None."""
-    learned: dict[Key, tuple[torch.dtype, tuple[int, ...]]]
-    """The dtype and strides for the gradient of each input or weight that requires one."""
+    learned: dict[Key, GradientLayout]
+    """The inputs and weights that require gradients."""
     updated: list[Key]
     """The running statistics that a call changes."""
     takes_statistics: bool
@@ -131,7 +131,11 @@ def _schedule(plan: Plan, params: Params, inputs: Sequence[Tensor], backend: Bac
         backend.kernels,
         backends.available(backend),
         list(tensors),
-        learned={key: (x.dtype, gradient_strides(x)) for key, x in arguments.items() if x.requires_grad},
+        learned={
+            key: GradientLayout(x.dtype, gradient_strides(x))
+            for key, x in arguments.items()
+            if x.requires_grad
+        },
         updated=[(name, index) for name, index in tensors if name in RUNNING and norm_acts[index].training],
         takes_statistics=any(args.training for args in norm_acts),
         is_synchronized=any(args.is_synchronized for args in norm_acts),

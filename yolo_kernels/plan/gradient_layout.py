@@ -1,10 +1,17 @@
 """Gives the gradient of an input or a weight that tensor's own layout, so that `gradient.view(-1)` works."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..kernels.allocation import empty_strided
 from ..runtime.layout import memory_format, suggests_channels_last
+
+
+class GradientLayout(NamedTuple):
+    dtype: torch.dtype
+    strides: tuple[int, ...]
 
 
 def gradient_strides(x: Tensor) -> tuple[int, ...]:

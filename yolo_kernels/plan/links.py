@@ -24,6 +24,8 @@ class Link:
     outputs: Sequence[Step]
     saves: Sequence[Key]
     """What to save for the backward pass. A run need not have all of them."""
+    step_saves: dict[Step, list[Key]]
+    """The part of that which each step needs, if it needs any."""
     gradients: frozenset[Key]
     """The gradients that its backward pass starts from."""
     keeps: frozenset[Key]
@@ -43,11 +45,13 @@ class Training:
     """The caller's tensors that need gradients, and that the outputs depend on."""
     private: Collection[Step]
     """The inputs to copy: PyTorch would not save them, so the caller may change them before backward."""
+    gradient_outputs: int
+    """How many of the plan's outputs need gradients."""
 
 
-def _contributing(plan: Plan) -> set[int]:
-    """The tensors that the outputs depend on."""
-    found = {step.outputs[0] for step in plan.outputs}
+def contributing(plan: Plan, outputs: Iterable[Step]) -> set[int]:
+    """The tensors that these outputs depend on."""
+    found = {step.outputs[0] for step in outputs}
     for step in reversed(plan.steps):
         if not found.isdisjoint(step.outputs):
             found.update(step.reads)
@@ -101,9 +105,9 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
     plan, schedule = bound.plan, bound.schedule
     needs: set[int] = set()
     learned: dict[Key, Step] = {}
-    contributing = _contributing(plan) if with_gradients else set()
+    used = contributing(plan, plan.outputs if with_gradients else ())
     for step in plan.steps:
-        for output in contributing.intersection(step.outputs):
+        for output in used.intersection(step.outputs):
             own = [key for key in step.arguments(output) if key in schedule.learned]
             learned |= dict.fromkeys(own, step)
             if own or not needs.isdisjoint(step.reads):
@@ -111,12 +115,15 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
 
     chains, links, keeps = _chains(plan, needs), [], set[Key]()
     for steps, chain in reversed([*_cut(plan, chains)]):
-        differentiable, saves = [step for step in steps if step in chains], list[Key]()
+        differentiable, step_saves = [step for step in steps if step in chains], {}
         for step in differentiable:
             keys, operands = step.saves(bound, recompute)
-            # Running the link again in plain PyTorch takes every source that has no gradient as a constant.
-            constants = [tensor_id for tensor_id in step.reads if tensor_id not in needs]
-            saves += *keys, *_operand_keys(plan, [*operands, *constants], recompute)
+            step_saves[step] = [*keys, *_operand_keys(plan, operands, recompute)]
+        # To be run again in plain PyTorch, a link also needs its inputs, and its sources that are constant.
+        constants = [x for step in differentiable for x in step.reads if x not in needs]
+        saves = [key for keys in step_saves.values() for key in keys]
+        saves += [step.result for step in differentiable if step in plan.inputs]
+        saves += _operand_keys(plan, constants, recompute)
         links.append(
             Link(
                 steps,
@@ -125,6 +132,7 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
                 arguments=[key for key, step in learned.items() if step in steps],
                 outputs=[step for step in steps if step in plan.outputs],
                 saves=list(dict.fromkeys(saves)),
+                step_saves={step: keys for step, keys in step_saves.items() if keys},
                 gradients=frozenset(("gradient", own) for step in differentiable for own in step.outputs),
                 keeps=frozenset(keeps),
                 forward=Replayer(schedule.device, is_enabled=not schedule.is_synchronized),
@@ -136,4 +144,4 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
     private = [
         step for step in plan.inputs if needs and not is_saved_by_stock(plan, bound.params, step, needs)
     ]
-    return Training(links[::-1], needs, learned, private)
+    return Training(links[::-1], needs, learned, private, sum(step in chains for step in plan.outputs))

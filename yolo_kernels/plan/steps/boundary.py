@@ -69,14 +69,12 @@ class Input(Step):
     def arguments(self, tensor_id: int) -> Iterable[Key]:
         return [self.result]
 
-    def saves(self, bound: BoundPlan, recompute: bool) -> tuple[Iterable[Key], Iterable[int]]:
-        return [self.result], ()
-
     def backward(self, run: Backward) -> None:
-        x, (_, strides) = run.tensors[self.result], run.schedule.learned[self.result]
-        if not prefers_channels_last(x):  # the caller has changed its layout since the forward pass
+        x, (_, strides) = run.tensors.get(self.result), run.schedule.learned[self.result]
+        if x is not None and not prefers_channels_last(x):  # the caller has changed its layout since
             strides = gradient_strides(x)
-        run.tensors["delivered", self.result] = laid_out(run.result_gradient(self), x.dtype, strides)
+        gradient = laid_out(run.result_gradient(self), run.schedule.dtype, strides)
+        run.tensors["delivered", self.result] = gradient
 
     def reference(self, run: Reference) -> Tensor:
         return run.tensors[self.result]
