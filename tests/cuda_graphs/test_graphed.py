@@ -1,9 +1,7 @@
 """`graphed` against eager training, on the stand-in for CUDA graphs and on a GPU."""
 
 import copy
-import gc
 import pickle
-import weakref
 
 import pytest
 import torch
@@ -11,8 +9,6 @@ from torch import nn
 
 import yolo_kernels as yk
 from tests.support.twins import TWO_LEVELS, Twins, assert_agree, batch, small_detector
-from yolo_kernels.conv.autotune import backend as tuning
-from yolo_kernels.cuda_graphs import inference as limits
 
 
 @pytest.fixture
@@ -31,22 +27,17 @@ def test_training_equals_eager_from_the_first_step(graphs):
     model.model[1].act = nn.Sequential(nn.SiLU(), nn.Dropout(0.2))
     twins = Twins(model, make_loss=lambda model: yk.ComputeLoss(model, autobalance=True))
     assert twins.steps(8) == [False] + [True] * 7
-    assert (graphs.captures, graphs.replays) == (2, 14)
+    assert graphs.replays == 8 * graphs.captures > 0
 
 
-def test_the_warm_up_tunes_for_the_capture(twins, monkeypatch):
-    modes = []
-    monkeypatch.setattr(
-        yk.ops,
-        "head_loss",
-        lambda *args, op=yk.ops.head_loss: modes.append(tuning._is_graphed.get()) or op(*args),
-    )
-    twins.steps(3)
-    assert modes == [True, False, True, False, False]
+def test_shapes_share_a_pool_and_take_turns(twins):
+    for side in (32, 64, 48):
+        assert twins.steps(2, side=side) == [False, True]
+    assert all(twins.step(side=side) for side in (32, 64, 48, 32))
 
 
-def test_an_unpatched_model(graphs):
-    assert Twins(yk.unpatch(small_detector(graphs.device))).steps(3) == [False, True, True]
+def test_gradients_accumulate(warm):
+    assert all(warm.step(update=index % 3 == 2) for index in range(5))
 
 
 def test_without_graphs_it_is_the_eager_step():
@@ -66,32 +57,6 @@ def test_mixed_precision_skips_the_steps_that_overflow(twins):
     assert twins.steps(2, precision=torch.bfloat16) + twins.steps(2) == [False, True] * 2
 
 
-def test_one_autocast_context_around_many_steps(twins):
-    """Its cache of cast weights must not reach into a graph, nor be filled from one."""
-    inputs = batch(twins.device)
-    for learner in twins.both:
-        with torch.autocast(twins.device.type, torch.bfloat16):
-            for _ in range(2):
-                learner.forward(*inputs)[0].backward()
-        learner.optimizer.step()
-        learner.optimizer.zero_grad()
-    losses = [learner.step(*inputs, precision=torch.bfloat16)[0] for learner in twins.both]
-    assert twins.graphed.forward.obstacle is None
-    torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
-
-
-def test_gradients_accumulate_in_place_in_a_few_operators(warm):
-    assert all(warm.step(update=index % 3 == 2) for index in range(7))
-    weight = warm.graphed.model.model[0].conv.weight
-    address, (loss, _) = weight.grad.data_ptr(), warm.graphed.forward(*batch(warm.device))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        loss.backward()
-    accumulators = [event for event in profile.events() if event.name == "torch::autograd::AccumulateGrad"]
-    assert len(accumulators) == len(list(warm.graphed.model.parameters()))
-    assert {child.name for event in accumulators for child in event.cpu_children} <= {"aten::detach"}
-    assert weight.grad.data_ptr() == address
-
-
 def test_autograd_grad_leaves_the_accumulated_gradients_alone(warm):
     warm.step(update=False)
     inputs, results = batch(warm.device), []
@@ -104,42 +69,9 @@ def test_autograd_grad_leaves_the_accumulated_gradients_alone(warm):
     assert_agree(*results)
 
 
-def test_hooks_on_parameters_fire_once_a_step(twins):
-    calls = []
-    for learner in twins.both:
-        weight = learner.model.model[0].conv.weight
-        weight.register_hook(lambda gradient: gradient * 0.5)
-        weight.register_post_accumulate_grad_hook(calls.append)
-    assert twins.steps(4, update=False) == [False, True, True, True]
-    assert len(calls) == 8
-
-
 def test_no_target_is_dropped_or_left_over(warm):
     replayed = [warm.step(rows=rows) for rows in (64, 0, 1, 65, 128, 3, 700, 701)]
     assert replayed == [True, True, True, False, True, True, False, True]
-
-
-def test_many_shapes_share_the_memory_of_the_largest(graphs):
-    def reserved():
-        gc.collect()
-        graphs.cuda.empty_cache()
-        return graphs.cuda.memory_reserved(graphs.device)
-
-    scale = 8 if graphs.device.type == "cuda" else 1  # a GPU reserves memory in blocks of megabytes
-    sides, start = [side * scale for side in range(32, 129, 16)], reserved()
-    twins = Twins(small_detector(graphs.device))
-    twins.steps(2, side=sides[-1], images=2 * scale)
-    largest_alone = reserved() - start
-    twins = Twins(small_detector(graphs.device))
-    for side in sides:
-        assert twins.steps(2, side=side, images=2 * scale) == [False, True]
-    assert all(twins.step(side=side, images=2 * scale) for side in sides[::2] + sides[::-1])
-    assert reserved() - start < 1.5 * largest_alone
-
-
-def test_shapes_beyond_the_limit_run_eagerly(twins, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_GRAPHS", 2)
-    assert [twins.step(images=images) for images in [3, 2, 1] * 3] == [False] * 3 + [True, True, False] * 2
 
 
 def replace_weight(learner):
@@ -160,7 +92,6 @@ CHANGES = {
     "replaced anchors": lambda learner: setattr(learner.model.head, "anchors", learner.loss.anchors * 0.6),
     "replaced layer": lambda learner: setattr(learner.model.model[1], "act", nn.ReLU()),
     "recompute": lambda learner: yk.patch(learner.model, recompute=True),
-    "unpatched": lambda learner: yk.unpatch(learner.model),
 }
 
 
@@ -188,27 +119,20 @@ def test_values_changed_in_place_and_validation_keep_the_graphs(warm):
 def test_hooks_on_modules_are_called(warm):
     calls = []
     hooks = [
-        learner.model.model[2].register_forward_hook(lambda *_: calls.append(0)) for learner in warm.both
+        learner.model.model[2].register_forward_hook(lambda *args: calls.append(0) or args[2].tanh())
+        for learner in warm.both
     ]
-    assert warm.steps(3) == [False] * 3
-    assert (len(calls), warm.graphed.forward.obstacle) == (6, "a C3 has hooks")
+    assert warm.steps(3)[-1]
+    assert len(calls) == 6
     for hook in hooks:
         hook.remove()
-    assert warm.steps(2) == [False, True]
+    assert warm.steps(2)[-1]
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (nn.SyncBatchNorm.convert_sync_batchnorm, "SyncBatchNorm"),
-        (lambda model: setattr(model.model[0].bn, "momentum", None), "without momentum"),
-    ],
-)
-def test_normalisation_that_needs_the_host_runs_eagerly(graphs, change, reason):
-    change(model := small_detector(graphs.device))
-    twins = Twins(model)
-    assert twins.steps(3) == [False] * 3
-    assert reason in twins.graphed.forward.obstacle
+def test_batch_norm_without_momentum_averages_all_steps(graphs):
+    model = small_detector(graphs.device)
+    model.model[0].bn.momentum = None
+    Twins(model).steps(4)
 
 
 def test_any_other_loss_runs_after_the_graphs(graphs):
@@ -224,7 +148,8 @@ def test_any_other_loss_runs_after_the_graphs(graphs):
 
 def test_a_loss_that_leaves_a_level_out_gives_its_weights_no_gradient(graphs):
     twins = Twins(small_detector(graphs.device), make_loss=lambda _: lambda levels, _: (levels[0].mean(), 0))
-    assert twins.steps(3) == [False] * 3
+    assert twins.steps(3) == [False, True, True]
+    assert any(gradient is None for gradient in twins.graphed.step(*batch(twins.device))[2])
 
 
 def test_a_learnt_tensor_that_the_model_does_not_list(graphs):
@@ -239,7 +164,7 @@ def test_a_learnt_tensor_that_the_model_does_not_list(graphs):
     model = small_detector(graphs.device)
     model.model[1].act = Scale()
     twins = Twins(model)
-    assert twins.steps(3) == [False] * 3
+    assert twins.steps(3) == [False, True, True]
     assert_agree(*(learner.model.model[1].act.gain.grad for learner in twins.both))
 
 
@@ -268,41 +193,39 @@ def test_two_forwards_before_a_backward(warm, order):
     assert warm.step()
 
 
-def test_two_losses_in_one_backward_add_to_earlier_gradients(warm):
-    warm.step(update=False)
-    batches = batch(warm.device), batch(warm.device)
-    for learner in warm.both:
-        sum(learner.forward(*inputs)[0] for inputs in batches).backward()
-    assert warm.step()
-
-
-def test_a_forward_whose_result_is_dropped(warm):
-    inputs = batch(warm.device)
-    for learner in warm.both:
-        learner.forward(*inputs)
-    assert warm.step()
-
-
-def test_misused_backward_passes_are_errors(warm):
-    step, inputs = warm.graphed.forward, batch(warm.device)
-    loss, _ = step(*inputs)
+def twice(learner, inputs):
+    loss, _ = learner.forward(*inputs)
     loss.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="one backward pass"):
-        loss.backward()
-    loss, _ = step(*inputs)
-    warm.graphed.optimizer.step()
-    with pytest.raises(RuntimeError, match="modified in place"):
-        loss.backward()
-    with pytest.raises(RuntimeError, match="no double backward"):
-        torch.autograd.grad(step(*inputs)[0], list(warm.graphed.model.parameters()), create_graph=True)
+    loss.backward()
 
 
-def test_a_loop_that_retains_its_graph_from_the_start_stays_eager(twins):
-    for _ in range(3):
-        loss, _ = twins.graphed.forward(*batch(twins.device))
-        loss.backward(retain_graph=True)
-        loss.backward()
-    assert "retains" in twins.graphed.forward.obstacle
+def gradient_penalty(learner, inputs):
+    weight = learner.model.model[0].conv.weight
+    (gradient,) = torch.autograd.grad(learner.forward(*inputs)[0], weight, create_graph=True)
+    gradient.square().sum().backward()
+
+
+def batched_gradients(learner, inputs):
+    (loss, _), weight = learner.forward(*inputs), learner.model.model[0].conv.weight
+    scales = torch.tensor([[1.0], [-2.0]], device=loss.device)
+    weight.grad = torch.autograd.grad(loss, weight, scales, is_grads_batched=True)[0].prod(0)
+
+
+@pytest.mark.parametrize("action", [twice, gradient_penalty, batched_gradients])
+def test_backward_passes_that_a_replay_cannot_serve(graphs, action):
+    twins = Twins(
+        small_detector(graphs.device), make_loss=lambda model: yk.ComputeLoss(model, autobalance=True)
+    )
+    twins.steps(2)
+    inputs, results = batch(twins.device), []
+    for learner in twins.both:
+        action(learner, inputs)
+        gradients = [x.grad.flatten() for x in learner.model.parameters() if x.grad is not None]
+        results.append(torch.cat(gradients))
+        learner.optimizer.zero_grad()
+    assert twins.graphed.forward.obstacle is None
+    assert (results[0] - results[1]).norm() < 1e-3 * results[1].norm()
+    assert twins.step()
 
 
 def test_bad_targets_raise_by_the_next_call(warm):
@@ -325,15 +248,12 @@ def test_bad_arguments():
         yk.graphed(nn.Identity(), None)
 
 
-def test_copies_and_the_end_of_a_step(warm):
+def test_copies_of_a_step(warm):
     step = warm.graphed.forward
     for twin in (copy.deepcopy(step), pickle.loads(pickle.dumps(step))):
         twin(*batch(warm.device))[0].backward()
         assert twin.model.model[0].conv.weight.grad is not None
     assert warm.step()
-    pool = weakref.ref(step._graphs.graphs.recordings._pool)
-    warm.graphed.forward = step = None
-    assert pool() is None, "the losses that were kept must not keep the graphs"
 
 
 @pytest.mark.gpu

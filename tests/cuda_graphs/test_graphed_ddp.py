@@ -44,6 +44,7 @@ def run_rank(rank, rendezvous, backend):
         for learner in twins.both:
             nn.SyncBatchNorm.convert_sync_batchnorm(learner.model)
         assert twins.steps(2) == [False, False]
+        assert "SyncBatchNorm" in twins.graphed.forward.obstacle
     dist.destroy_process_group()
 
 

@@ -19,9 +19,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.support.backends import GPU
+from yolo_kernels.capture import stages
 from yolo_kernels.cuda_graphs import cache, pool
 from yolo_kernels.cuda_graphs.tensors import borrowed
 from yolo_kernels.kernels import allocation, devices, loading
+from yolo_kernels.plan import replay
 from yolo_kernels.runtime.dispatch import TransparentMode
 from yolo_kernels.runtime.torch_compat import storage_at
 
@@ -160,6 +162,8 @@ def _faked():
     with (
         mock.patch.object(pool, "DEVICE_TYPE", "cpu"),
         mock.patch.object(allocation, "allocate", _allocate),  # which the recorder sees
+        mock.patch.object(replay, "PLAIN_RUNS", -1),  # a plan's own replays allocate out of its sight
+        mock.patch.object(stages, "_LEAST_VALUES_PER_WEIGHT", 0),  # on a GPU, any size runs as a plan
         mock.patch.multiple(kernels, **launches),
         mock.patch.object(kernels, "head_loss_scratch_bytes", lambda *_: 2**22),  # a GPU's goes by shapes
         mock.patch.object(devices, "_constant_on_gpu", constants),
