@@ -80,6 +80,7 @@ using ConvolveWithStats = void(const std::vector<Operand>&, const Tensor& weight
 // - a 1 x 1 with no padding, whose operands may all be upsampled by one scale;
 // - a 3 x 3 with padding 1, at stride 1 or 2;
 // - a 6 x 6 at stride 2, for wgrad alone;
+// - any with up to four input channels, for wgrad alone;
 // - any depthwise one.
 using ConvolutionGradients = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
                                   const std::vector<OutputGrad>&, const std::vector<InputGrad>&,

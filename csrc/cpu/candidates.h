@@ -13,7 +13,7 @@ struct IsBetter {
   bool operator()(Key a, Key b) const { return a > b; }
 };
 
-// The keys of one thread's share of an image. Rows must be offered in order.
+// The keys of one thread's part of an image. Rows must be offered in order.
 class Candidates {
  public:
   static constexpr int kTile = 512;  // cells whose objectness is read before any of their classes
@@ -114,13 +114,13 @@ class Candidates {
   float floor_;
 };
 
-// Calls visit(key, a key that is due soon) on the shares' keys, best first, until it returns false. One
+// Calls visit(key, a key that is due soon) on the parts' keys, best first, until it returns false. One
 // counting pass deals them into `sorted` by ranges of keys, and a range is sorted only when it is reached.
 template <class Visit>
-void best_first(const Candidates* shares, int count, Key* sorted, Visit visit) {
+void best_first(const Candidates* parts, int count, Key* sorted, Visit visit) {
   const auto for_each_key = [&](auto body) YK_LAMBDA {
-    for (int share = 0; share < count; ++share) {
-      for (const Key key : shares[share]) body(key);
+    for (int part = 0; part < count; ++part) {
+      for (const Key key : parts[part]) body(key);
     }
   };
   Key best = 0, worst = ~Key{0};

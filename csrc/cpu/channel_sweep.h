@@ -1,8 +1,10 @@
-// Sweeps over a feature map in memory order, for work that sums per channel and then writes per element.
+// Sweeps over a feature map in memory order, for work like BatchNorm's: a sum per channel, then a write per
+// element.
 //
-// Lanes hold pixels of one channel in the planar layout, and channels of one pixel in channels-last. A
-// *group* is the channels that are swept together: one in the first case, all in the second. A group is cut
-// into *tiles*, small enough to sum in float32, and consecutive tiles form a *part*, which sums in float64.
+// In the planar layout, lanes hold pixels of one channel, and a *group*, the channels that are swept
+// together, is one channel. In channels-last, lanes hold channels of one pixel, and all channels are one
+// group. A group is cut into *tiles*, small enough to sum in float32. Consecutive tiles form a *part*, which
+// sums in float64.
 #pragma once
 
 #include <vector>
@@ -89,7 +91,7 @@ class ChannelSweep {
         parts_(std::min<int64_t>(tiles_, ChannelsLast ? 64 : 16)),
         threads_(threads_for(images * channels * pixels)) {}
 
-  // With their repeats.
+  // The map's channels, times the number of pixels that are swept as one.
   int64_t channels() const { return groups_ * width_; }
 
   template <class Body>

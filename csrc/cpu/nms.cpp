@@ -55,13 +55,13 @@ class KeptBoxes {
 };
 
 // Tiles are dealt out in turn, since candidates crowd into some levels.
-Candidates search(const Nms& nms, int64_t image, int share, int shares, Key* keys) {
+Candidates search(const Nms& nms, int64_t image, int part, int parts, Key* keys) {
   const Predictions& predictions = nms.predictions;
   Candidates candidates(nms, keys);
   for (int level = 0; level < predictions.levels; ++level) {
     const int64_t tiles = predictions.tiles_per_image(level, Candidates::kTile);
     with_element_type(predictions.at[level].values.dtype, [&](auto element) {
-      for (int64_t tile = share; tile < tiles; tile += shares) {
+      for (int64_t tile = part; tile < tiles; tile += parts) {
         candidates.scan<decltype(element)>(predictions.at[level],
                                            predictions.tile(level, Candidates::kTile, image * tiles + tile));
       }
@@ -79,11 +79,11 @@ YK_INLINE void prefetch_box(const Nms& nms, int64_t image, Key key) {
   }
 }
 
-void suppress(const Nms& nms, int64_t image, const Candidates* found, int shares, Key* sorted,
+void suppress(const Nms& nms, int64_t image, const Candidates* found, int parts, Key* sorted,
               KeptBoxes& kept) {
   int count = 0;
   kept.clear();
-  best_first(found, shares, sorted, [&](Key key, Key upcoming) YK_LAMBDA {
+  best_first(found, parts, sorted, [&](Key key, Key upcoming) YK_LAMBDA {
     prefetch_box(nms, image, upcoming);
     const Candidate candidate = nms.candidate(image, key);
     if (kept.suppress(candidate, nms.options.iou_threshold)) return true;
@@ -107,18 +107,18 @@ void nms(const Nms& nms, const Tensor& workspace, Stream) {
   const int64_t images = nms.predictions.images;
   const int64_t capacity = Candidates::capacity(nms.predictions.rows, nms.classes, nms.options.multi_label);
   // The workspace decides, since the pool may have grown after it was sized.
-  const int threads = workspace.elements() / (2 * capacity * sizeof(Key)), shares = threads / images;
+  const int threads = workspace.elements() / (2 * capacity * sizeof(Key)), parts = threads / images;
   Key *const keys = workspace.as<Key>(), *const sorted = keys + threads * capacity;
   std::vector<KeptBoxes> kept(std::min<int64_t>(threads, images));
   for (KeptBoxes& boxes : kept) boxes.reserve(nms);
 
-  if (shares > 1) {
-    std::vector<Candidates> found(images * shares);
-    parallel_for(images * shares, threads, [&](int64_t task) {
-      found[task] = search(nms, task / shares, task % shares, shares, keys + task * capacity);
+  if (parts > 1) {
+    std::vector<Candidates> found(images * parts);
+    parallel_for(images * parts, threads, [&](int64_t task) {
+      found[task] = search(nms, task / parts, task % parts, parts, keys + task * capacity);
     });
     parallel_for(images, threads, [&](int64_t image) {
-      suppress(nms, image, &found[image * shares], shares, sorted + image * shares * capacity, kept[image]);
+      suppress(nms, image, &found[image * parts], parts, sorted + image * parts * capacity, kept[image]);
     });
     return;
   }

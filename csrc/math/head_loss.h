@@ -54,7 +54,7 @@ struct Head {
   }
 };
 
-// Its `logits` have shapes, but no data.
+// A Loss whose logits are computed from the features. Its `logits` have shapes but no data.
 struct HeadLoss : Loss {
   Head head;
   int outputs;  // per anchor

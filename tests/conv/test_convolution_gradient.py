@@ -1,4 +1,4 @@
-"""The CPU's convolver in training, against autograd in float64."""
+"""The CPU's convolutions in training, against autograd in float64."""
 
 import random
 from typing import NamedTuple
@@ -10,11 +10,18 @@ import torch.nn.functional as F
 from tests.support.backends import running_on, threads
 from tests.support.tensors import arrange, assert_same_bits, exact
 from yolo_kernels.conv.aten import AtenConv
+from yolo_kernels.conv.cpu import CpuConv
 from yolo_kernels.kernels import loading
 from yolo_kernels.kernels.arguments import Normalization, RunningStatistics
-from yolo_kernels.kernels.convolver import Geometry, InputGradRequest, Operand, OutputGrad, OutputGroup
+from yolo_kernels.kernels.convolver import (
+    ConvProblem,
+    Geometry,
+    InputGradRequest,
+    Operand,
+    OutputGrad,
+    OutputGroup,
+)
 from yolo_kernels.ops.batch_norm_act import OP
-from yolo_kernels.plan.bind import convolver_for
 from yolo_kernels.reference.batch_norm_act import ACTIVATIONS, batch_norm_act
 from yolo_kernels.runtime.normalization import empty_sums, values_per_channel
 
@@ -23,6 +30,10 @@ GEOMETRIES = {
     "3x3": Geometry((3, 3), (1, 1), (1, 1)),
     "3x3-stride-2": Geometry((3, 3), (2, 2), (1, 1)),
     "stem": Geometry((6, 6), (2, 2), (2, 2)),
+    "3x3-stem": Geometry((3, 3), (2, 2), (1, 1)),
+    "7x7-stem": Geometry((7, 7), (2, 2), (3, 3)),
+    "3x3-depthwise": Geometry((3, 3), (1, 1), (1, 1)),
+    "5x5-stride-2-depthwise": Geometry((5, 5), (2, 2), (2, 2)),
 }
 EACH_GEOMETRY = pytest.mark.parametrize("kind", GEOMETRIES)
 EPSILON, SLOPE = 1e-3, 0.1
@@ -58,22 +69,22 @@ class Layer(NamedTuple):
     training: bool = True
     needs_weight: bool = True
 
-    def run(self, kernels, convolver=convolver_for):
-        convolver, widths = convolver(kernels), [x.shape[1] for x in self.grad_outs]
+    def run(self, kernels, backend=CpuConv):
+        backend, widths = backend(kernels), [x.shape[1] for x in self.grad_outs]
         running = RunningStatistics(None, None, None, 0) if self.training else None
         norms = [norm._replace(mean=norm.mean.clone(), variance=norm.variance.clone()) for norm in self.norms]
-        measured = [OutputGroup(width, norm, running) for width, norm in zip(widths, norms, strict=True)]
-        convolved, joined = convolver.convolve_with_stats(self.operands, self.weight, self.geometry, measured)
-        results, shares, requests = {"convolved": convolved}, [], []
+        with_stats = [OutputGroup(width, norm, running) for width, norm in zip(widths, norms, strict=True)]
+        convolved, joined = backend.convolve_with_stats(self.operands, self.weight, self.geometry, with_stats)
+        results, groups, requests = {"convolved": convolved}, [], []
         for i, (x, grad_out) in enumerate(zip(convolved.split(widths, 1), self.grad_outs, strict=True)):
             kernels.batch_norm_backward(x, grad_out, None, True, norms[i], True, *(sums := empty_sums(x)), 0)
-            shares.append(OutputGrad(x, grad_out, norms[i], *sums, self.training * values_per_channel(x)))
+            groups.append(OutputGrad(x, grad_out, norms[i], *sums, self.training * values_per_channel(x)))
             if self.training:
                 results[f"statistics {i}"] = torch.stack(norms[i][2:4])
         for (x, norm, _), request in zip(self.operands, self.requests, strict=True):
             requests.append(request and request._replace(sums=norm and empty_sums(x)))
-        gradients, results["weight"] = convolver.convolve_backward(
-            self.operands, joined, self.weight, self.geometry, shares, requests, self.needs_weight
+        gradients, results["weight"] = backend.convolve_backward(
+            self.operands, joined, self.weight, self.geometry, groups, requests, self.needs_weight
         )
         for i, (gradient, request) in enumerate(zip(gradients, requests, strict=True)):
             results[f"operand {i}"] = gradient
@@ -110,20 +121,22 @@ class Layer(NamedTuple):
         return {name: result.detach() for name, result in results.items() if result is not None}
 
 
-def layer(kind, images, size, inputs, outputs, scales=None, act="silu"):
+def layer(kind, images, size, inputs, outputs, scales=None, act="silu", geometry=None):
     """Every map is a slice of a wider one, between NaNs."""
 
     def random_map(channels, height, width):
         return arrange(torch.randn(images, channels, height, width), "channels_last_slice")
 
-    geometry, operands = GEOMETRIES[kind], []
+    geometry, operands = geometry or GEOMETRIES[kind], []
+    if "depthwise" in kind:
+        geometry, outputs = geometry._replace(groups=sum(inputs)), [sum(inputs)]
     for channels, scale in zip(inputs, scales or [1] * len(inputs), strict=True):
         x = random_map(channels, size[0] // scale, size[1] // scale)
         operands.append(Operand(x, normalization(channels, act), scale))
     requests = [
-        None if kind == "stem" else InputGradRequest(random_map(*x.shape[1:])) for x, _, _ in operands
+        None if "stem" in kind else InputGradRequest(random_map(*x.shape[1:])) for x, _, _ in operands
     ]
-    weight = torch.randn(sum(outputs), sum(inputs), *geometry.kernel)
+    weight = torch.randn(sum(outputs), sum(inputs) // geometry.groups, *geometry.kernel)
     norms = [normalization(channels, act) for channels in outputs]
     grad_outs = [random_map(channels, *geometry.output_size(*size)) for channels in outputs]
     return Layer(geometry, operands, requests, weight / weight[0].numel() ** 0.5, norms, grad_outs)
@@ -138,11 +151,20 @@ def random_layer(kind, seed):
             for _ in range(pick.randint(1, 2))
         ]
 
-    inputs = [pick.randint(1, 4) for _ in range(pick.randint(1, 2))] if kind == "stem" else widths(80)
+    stem_width = 4 if kind == "stem" else 2
+    inputs = (
+        [pick.randint(1, stem_width) for _ in range(pick.randint(1, 2))] if "stem" in kind else widths(80)
+    )
+    geometry = None
+    if "depthwise" in kind:
+        inputs[0] += 1
+        if seed % 2:
+            kernel, stride = ((pick.randint(1, most), pick.randint(1, most)) for most in (7, 3))
+            geometry = Geometry(kernel, stride, tuple(side // 2 + pick.randint(0, 2) for side in kernel))
     scale = pick.choice([1, 1, 2, 3]) if kind == "1x1" else 1
     size = [scale * pick.randint(1 + (kind == "stem"), pick.choice([3, 24 // scale])) for _ in range(2)]
     scales, act = [pick.choice([1, scale]) for _ in inputs], pick.choice([*ACTIVATIONS, "silu", "silu"])
-    case = layer(kind, pick.randint(1, 3), size, inputs, widths(48), scales, act)
+    case = layer(kind, pick.randint(1, 3), size, inputs, widths(48), scales, act, geometry)
     requests = [request and pick.choice([request, InputGradRequest(), None]) for request in case.requests]
     return case._replace(
         operands=[operand._replace(norm=pick.choice([operand.norm, None])) for operand in case.operands],
@@ -176,13 +198,16 @@ def test_random_layers(kernels, kind):
 
 
 LARGE = {
-    "parts and a measured output": ("1x1", 3, (52, 44), [9, 12], [5, 6], [2, 1]),
+    "parts and statistics": ("1x1", 3, (52, 44), [9, 12], [5, 6], [2, 1]),
     "slices": ("1x1", 1, (13, 20), [470], [390]),
     "chunks of a 1x1": ("1x1", 1, (6, 7), [70], [200]),
     "chunks and pieces": ("3x3", 1, (3, 5), [120], [260]),
     "parts that start inside an image": ("3x3", 3, (90, 66), [18], [9]),
     "parts at stride 2": ("3x3-stride-2", 1, (263, 130), [5, 3], [7]),
     "parts of a stem": ("stem", 2, (140, 134), [3], [10]),
+    "parts, strips and panels of a 3x3 stem": ("3x3-stem", 2, (24, 230), [3], [70, 3]),
+    "depthwise parts and statistics": ("3x3-depthwise", 3, (31, 27), [20], None),
+    "depthwise slices": ("5x5-stride-2-depthwise", 1, (45, 19), [70, 9], None),
 }
 
 
@@ -202,30 +227,28 @@ def test_an_image_with_its_colours_interleaved(kernels, size):
 
 
 @pytest.mark.parametrize("size", [20, 60])
-def test_statistics_of_a_large_mean_and_of_one_share_alone(kernels, size):
+def test_statistics_of_a_large_mean_and_of_one_group_alone(kernels, size):
     x = arrange(torch.randn(2, 4, size, size) + 1000, "channels_last")
     x[0, :, 0, 0] = 900
     frozen, norm = normalization(3, "silu"), normalization(18, "silu")
     before, counter = torch.stack(frozen[2:4]), torch.tensor(4)
     running = RunningStatistics(torch.zeros(18), torch.ones(18), counter, 0.25)
-    shares = [OutputGroup(3, frozen, None), OutputGroup(18, norm, running)]
-    out, _ = convolver_for(kernels).convolve_with_stats(
-        [Operand(x)], torch.rand(21, 4, 1, 1), GEOMETRIES["1x1"], shares
+    groups = [OutputGroup(3, frozen, None), OutputGroup(18, norm, running)]
+    out, _ = CpuConv(kernels).convolve_with_stats(
+        [Operand(x)], torch.rand(21, 4, 1, 1), GEOMETRIES["1x1"], groups
     )
     values = exact(out[:, 3:]).transpose(0, 1).flatten(1)
     expected = values.mean(1), values.var(1, correction=0), values.mean(1) / 4, 0.75 + values.var(1) / 4
     torch.testing.assert_close((*norm[2:4], *running[:2]), expected, check_dtype=False, rtol=1e-5, atol=0)
     assert counter == 5 and torch.equal(torch.stack(frozen[2:4]), before)
-    assert "convolve_with_statistics" in kernels.calls
+    assert "convolve_with_stats" in kernels.calls
 
 
 @EACH_GEOMETRY
 def test_as_accurate_as_the_library_within_a_small_factor(kind):
-    case, kernels = layer(kind, 2, (48, 48), [3 if kind == "stem" else 64], [64]), loading.cpu().kernels
+    case, kernels = layer(kind, 2, (48, 48), [3 if "stem" in kind else 64], [64]), loading.cpu().kernels
     expected = case.expected()
-    ours, library = (
-        errors(case.run(kernels, convolver), expected) for convolver in (convolver_for, AtenConv)
-    )
+    ours, library = (errors(case.run(kernels, backend), expected) for backend in (CpuConv, AtenConv))
     assert all(ours[name] < 6 * max(error, 2e-7) for name, error in library.items()), (ours, library)
 
 
@@ -234,9 +257,10 @@ def test_as_accurate_as_the_library_within_a_small_factor(kind):
 @pytest.mark.parametrize("source", ["operand", "weight", "gradient"])
 def test_values_that_are_not_finite_reach_the_gradients(kernels, kind, source, value):
     case = layer(kind, 2, (10, 10), [3], [5])._replace(training=False)
-    {"operand": case.operands[0].x, "weight": case.weight, "gradient": case.grad_outs[0]}[source][
-        1, 2, -1, -1
-    ] = value
+    tensor = {"operand": case.operands[0].x, "weight": case.weight, "gradient": case.grad_outs[0]}[source]
+    # The oracle multiplies by the padding's zeros, which the depthwise kernels skip, as oneDNN does.
+    place = tensor.shape[2] // 2 if "depthwise" in kind else -1
+    tensor[1, -1, place, place] = value
     results, expected = case.run(kernels), case.expected()
     assert not expected["weight"].isfinite().all()
     for name, exact_result in expected.items():
@@ -244,10 +268,8 @@ def test_values_that_are_not_finite_reach_the_gradients(kernels, kind, source, v
 
 
 @pytest.mark.parametrize("change", [{"padding": (0, 1)}, {"stride": (1, 2)}, {"dilation": (2, 2)}])
-def test_other_geometries_fall_to_the_library(kernels, change):
-    case = layer("3x3", 2, (9, 11), [5, 4], [6])
-    geometry = case.geometry._replace(**change)
-    grad_out = arrange(torch.randn(2, 6, *geometry.output_size(9, 11)), "channels_last")
-    case = case._replace(geometry=geometry, grad_outs=[grad_out])
-    assert max(errors(case.run(kernels), case.expected()).values()) < 1e-5
-    assert "convolution_gradients" not in kernels.calls
+def test_other_geometries_are_left_to_aten(kernels, change):
+    case = layer("3x3", 2, (9, 11), [5, 4], [6], geometry=GEOMETRIES["3x3"]._replace(**change))
+    problem = ConvProblem(case.geometry, torch.float32, 9, (6,), is_backward=True, needs_dgrad=True)
+    assert not CpuConv(kernels).supports(problem)
+    assert max(errors(case.run(kernels, AtenConv), case.expected()).values()) < 1e-5

@@ -4,15 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.backends import cpu_calls, running_on, threads
+from tests.support.backends import running_on, threads
 from tests.support.tensors import arrange, assert_rounded, assert_same_bits
 from yolo_kernels.conv.aten import AtenConv
 from yolo_kernels.conv.cpu import CpuConv, pack
 from yolo_kernels.kernels.arguments import Normalization
-from yolo_kernels.kernels.convolver import Geometry, Operand, Result
+from yolo_kernels.kernels.convolver import ConvProblem, Geometry, Operand, Result
 from yolo_kernels.kernels.loading import INSTRUCTION_SETS
 from yolo_kernels.ops.batch_norm_act import OP
-from yolo_kernels.reference.batch_norm_act import ACTIVATIONS
+from yolo_kernels.reference.batch_norm_act import ACTIVATIONS, activate
 
 KINDS = {
     "pointwise": (0, Geometry((1, 1), (1, 1), (0, 0))),
@@ -62,7 +62,7 @@ def convolve(kernels, operands, weight, kind, results=None):
         results = [Result(channels_last(len(x), len(weight), *size), PLAIN)]
     packed = pack(kernels, weight, [result.out.shape[1] for result in results], algorithm)
     kernels.convolve(
-        [Operand(x, None, scale) for x, scale in operands], packed.values, geometry[:3], algorithm, results
+        [Operand(x, None, scale) for x, scale in operands], packed.values, geometry, algorithm, results
     )
     return results[0].out
 
@@ -123,8 +123,7 @@ def test_two_results_are_finished_and_their_neighbours_left_alone(kernels, kind,
 
     first, expected[:, 1:20] = exact(operands, weight, kind).split([35, 19], 1)
     normalized = F.batch_norm(first, *(x.double() for x in (mean, variance, scale, bias)), eps=0.1)
-    activate = {"none": torch.clone, "leaky_relu": lambda x: F.leaky_relu(x, 0.1)}.get(activation)
-    expected[:, 23:58] = (activate or getattr(F, activation))(normalized) + residual
+    expected[:, 23:58] = activate(normalized, activation, 0.1) + residual
     assert_rounded(whole, expected, SLACK)
 
 
@@ -165,32 +164,80 @@ def test_the_thread_count_changes_nothing(kernels, kind):
     ],
 )
 def test_the_choice_of_algorithm(kernels, weight, stride, side, is_packed_once, algorithm):
-    geometry = weight[2:], (stride, stride), (1, 1)
+    geometry = Geometry(weight[2:], (stride, stride), (1, 1))
     assert (
         kernels.choose_algorithm(torch.empty(weight), geometry, (1, side, side), is_packed_once) == algorithm
     )
 
 
-@pytest.mark.parametrize(
-    ("dtype", "dilation", "groups", "is_ours"),
-    [
-        (torch.float32, 1, 1, True),
-        (torch.bfloat16, 1, 1, False),
-        (torch.float32, 2, 1, False),
-        (torch.float32, 1, 2, False),
-    ],
-)
-def test_the_convolver_agrees_with_the_library(dtype, dilation, groups, is_ours):
-    geometry = Geometry((3, 3), (1, 1), (dilation, dilation), (dilation, dilation), groups)
+def test_the_back_end_agrees_with_aten(kernels):
+    geometry = KINDS["direct"][1]
     silu = PLAIN._replace(bias=torch.randn(8), activation=ACTIVATIONS.index("silu"))
-    operands = [
-        Operand(channels_last(2, 8, 5, 6).to(dtype), silu, 2),
-        Operand(channels_last(2, 4, 10, 12).to(dtype)),
-    ]
-    weight, outs = torch.randn(8, 12 // groups, 3, 3, dtype=dtype), []
-    for convolver in (AtenConv, CpuConv):
-        outs.append(channels_last(2, 8, 10, 12).to(dtype))
-        with cpu_calls() as calls:
-            convolver(OP.kernels(weight)).convolve(operands, weight, geometry, [Result(outs[-1], silu)])
-    assert ("convolve" in calls) == is_ours
+    operands = [Operand(channels_last(2, 8, 5, 6), silu, 2), Operand(channels_last(2, 4, 10, 12))]
+    weight, outs = torch.randn(8, 12, 3, 3), [channels_last(2, 8, 10, 12) for _ in range(2)]
+    for backend, out in zip((AtenConv, CpuConv), outs, strict=True):
+        backend(kernels).convolve(operands, weight, geometry, [Result(out, silu)])
+    assert kernels.calls.count("convolve") == 1
     assert_rounded(outs[1], outs[0], SLACK)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dilation", "groups"), [(torch.bfloat16, 1, 1), (torch.float32, 2, 1), (torch.float32, 1, 2)]
+)
+def test_what_the_back_end_declines(dtype, dilation, groups):
+    backend, plain = CpuConv(None), ConvProblem(KINDS["direct"][1], torch.float32, 8, (8,))
+    geometry = plain.geometry._replace(dilation=(dilation, dilation), groups=groups)
+    assert backend.supports(plain) and not backend.supports(plain._replace(geometry=geometry, dtype=dtype))
+
+
+def test_other_groups_than_one_per_channel_are_an_error(kernels):
+    with pytest.raises(ValueError, match="one group per channel"):
+        kernels.choose_algorithm(
+            torch.empty(8, 4, 3, 3), KINDS["direct"][1]._replace(groups=2), (1, 8, 8), False
+        )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"),
+    [
+        ((3, 3), (1, 1), (1, 1)),
+        ((3, 3), (2, 2), (1, 1)),
+        ((5, 5), (1, 1), (2, 2)),
+        ((5, 5), (2, 2), (2, 2)),
+        ((7, 7), (1, 1), (3, 3)),
+        ((1, 11), (1, 1), (0, 5)),
+        ((2, 2), (3, 3), (0, 4)),
+    ],
+    ids=str,
+)
+def test_depthwise(kernels, kernel, stride, padding):
+    """One operand with whole registers is read in place, and the others through the ring."""
+    for size, parts in (
+        ((1, 1), [(16, 1)]),
+        ((9, 37), [(32, 1)]),
+        ((21, 20), [(2, 1)]),
+        ((6, 26), [(12, 2), (65, 1)]),
+    ):
+        channels = sum(width for width, _ in parts)
+        geometry = Geometry(kernel, stride, padding, groups=channels)
+        if min(geometry.output_size(*size)) < 1:
+            continue
+        operands = [
+            (arrange(torch.randn(2, width, size[0] // scale, size[1] // scale), "channels_last_slice"), scale)
+            for width, scale in parts
+        ]
+        weight, bias = torch.randn(channels, 1, *kernel), torch.randn(channels)
+        shape = 2, channels, *geometry.output_size(*size)
+        residual, norm = (
+            channels_last(*shape),
+            PLAIN._replace(bias=bias, activation=ACTIVATIONS.index("silu")),
+        )
+        outs = [arrange(torch.zeros(shape), "channels_last_slice") for _ in range(2)]
+        for count, out in zip((1, 3), outs, strict=True):
+            with threads(count):
+                reads = [Operand(x, None, scale) for x, scale in operands]
+                CpuConv(kernels).convolve(reads, weight, geometry, [Result(out, norm, residual)])
+        expected = F.silu(F.conv2d(joined(operands), weight.double(), bias.double(), *geometry[1:]))
+        assert_rounded(outs[0], expected + residual)
+        assert_same_bits(*outs)
+        assert outs[0]._base[:, [0, -2, -1]].isnan().all()

@@ -38,4 +38,4 @@ def test_convolutions_on_neon(tmp_path):
     ]
     subprocess.run([COMPILER, *flags, *sources, "-o", tmp_path / "driver"], check=True)
     errors = subprocess.check_output([EMULATOR, tmp_path / "driver", "6"], text=True).split()
-    assert len(errors) == 7 and all(0 < float(error) < 2e-5 for error in errors), errors
+    assert len(errors) == 8 and all(0 < float(error) < 2e-5 for error in errors), errors

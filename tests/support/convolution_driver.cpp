@@ -58,8 +58,11 @@ double exact_sum(const std::vector<Operand>& operands, const Tensor& weight, con
       const int64_t y = row * geometry.stride[0] - geometry.padding[0] + down,
                     x = column * geometry.stride[1] - geometry.padding[1] + across;
       if (y < 0 || x < 0 || y >= map.shape[2] * scale || x >= map.shape[3] * scale) continue;
-      for (int64_t c = 0; c < map.shape[1]; ++c)
-        sum += at(map, image, c, y / scale, x / scale) * at(weight, output, first + c, down, across);
+      for (int64_t c = 0; c < map.shape[1]; ++c) {
+        if (geometry.is_depthwise() && first + c != output) continue;
+        sum += at(map, image, c, y / scale, x / scale) *
+               at(weight, output, (first + c) % weight.shape[1], down, across);
+      }
     }
     first += map.shape[1];
   }
@@ -87,10 +90,13 @@ double error_of(Algorithm algorithm, Geometry geometry) {
     operand.x = random_map(shape, between(0, 3) ? kChannelsLast : kPlanar, between(0, 1) * 5);
     inputs += shape[1];
   }
-  std::vector<Result> results(between(1, 2));
-  GroupWidths shares;
+  const bool is_depthwise = algorithm == Algorithm::depthwise;
+  if (is_depthwise) geometry.groups = std::exchange(inputs, 1);
+  std::vector<Result> results(is_depthwise ? 1 : between(1, 2));
+  GroupWidths widths;
   for (Result& result : results) {
-    const Shape shape{images, shares.emplace_back(random_channels()), out_size[0], out_size[1]};
+    const Shape shape{images, widths.emplace_back(is_depthwise ? geometry.groups : random_channels()),
+                      out_size[0], out_size[1]};
     result.out = random_map(shape, kChannelsLast, between(0, 1) * 3);
     if (between(0, 1)) result.residual = random_map(shape, kChannelsLast);
     result.norm.bias = random_vector(shape[1]);
@@ -99,8 +105,8 @@ double error_of(Algorithm algorithm, Geometry geometry) {
   }
   const Tensor weight = random_map({outputs, inputs, geometry.kernel[0], geometry.kernel[1]},
                                    std::array{kChannelsLast, kPlanar, kTransposed}[between(0, 2)]);
-  const Tensor packed = random_vector(YK_ISA::packed_weight_size(weight, shares, algorithm));
-  YK_ISA::pack_weight(weight, shares, algorithm, packed);
+  const Tensor packed = random_vector(YK_ISA::packed_weight_size(weight, widths, algorithm));
+  YK_ISA::pack_weight(weight, widths, algorithm, packed);
   YK_ISA::convolve(operands, packed, geometry, algorithm, results);
 
   double largest = 0;
@@ -125,11 +131,14 @@ double error_of(Algorithm algorithm, Geometry geometry) {
 
 // Prints the largest error of each kind of convolution, over as many trials as the argument says.
 int main(int, char** arguments) {
-  const std::pair<Algorithm, Geometry> kinds[] = {
-      {Algorithm::direct, {{1, 1}, {1, 1}}},           {Algorithm::direct, {{3, 3}, {1, 1}}},
-      {Algorithm::direct, {{5, 2}, {2, 3}}},           {Algorithm::tiles_of_2, {{3, 3}, {1, 1}}},
-      {Algorithm::tiles_of_4, {{3, 3}, {1, 1}}},       {Algorithm::strided_tiles_of_4, {{3, 3}, {2, 2}}},
-      {Algorithm::folded_tiles_of_4, {{6, 6}, {2, 2}}}};
+  const std::pair<Algorithm, Geometry> kinds[] = {{Algorithm::direct, {{1, 1}, {1, 1}}},
+                                                  {Algorithm::direct, {{3, 3}, {1, 1}}},
+                                                  {Algorithm::direct, {{5, 2}, {2, 3}}},
+                                                  {Algorithm::tiles_of_2, {{3, 3}, {1, 1}}},
+                                                  {Algorithm::tiles_of_4, {{3, 3}, {1, 1}}},
+                                                  {Algorithm::strided_tiles_of_4, {{3, 3}, {2, 2}}},
+                                                  {Algorithm::folded_tiles_of_4, {{6, 6}, {2, 2}}},
+                                                  {Algorithm::depthwise, {{3, 7}, {2, 1}}}};
   for (const auto& [algorithm, geometry] : kinds) {
     double largest = 0;
     for (int trial = 0; trial < std::atoi(arguments[1]); ++trial)

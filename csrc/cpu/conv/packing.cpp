@@ -25,7 +25,7 @@ void read_taps(const Tensor& weight, Range outputs, Range inputs, Vector* to) {
     return;
   }
   for (int64_t tap = 0; tap < taps; ++tap) {
-    const float* const first = from + tap / width * step[2] + tap % width * step[3];
+    const float* const first = from + tap_offset(weight, tap);
     if (step[1] == 1) {
       read_transposed(first, step[0], outputs.count, inputs.count, to + tap, taps);
     } else {

@@ -37,6 +37,11 @@ YK_INLINE Window<float> window_of(const Tensor& map, int64_t image) {
   return {map.as<float>() + image * map.stride[0], map.stride[2], map.stride[3]};
 }
 
+// The offset of a tap, numbered row by row, in one of a weight's kernels.
+inline int64_t tap_offset(const Tensor& weight, int64_t tap) {
+  return tap / weight.shape[3] * weight.stride[2] + tap % weight.shape[3] * weight.stride[3];
+}
+
 struct Input {
   const std::vector<Operand>& operands;
   std::vector<Affine> affines;  // one for each operand
@@ -57,6 +62,11 @@ struct Input {
     return has_whole_pixels() && std::none_of(operands.begin(), operands.end(), [](const Operand& operand) {
              return operand.norm.has_value();
            });
+  }
+
+  // Whether the input is a single map that can be read in place, in whole registers.
+  bool is_one_plain_map() const {
+    return operands.size() == 1 && operands[0].scale == 1 && is_in_place() && channels % kLanes == 0;
   }
 
   bool has_whole_pixels() const {
@@ -184,7 +194,10 @@ struct Input {
       auto source = [&](int64_t x)
                         YK_LAMBDA { return from.at((region.top + y) / scale, (region.left + x) / scale); };
       auto target = [&](int64_t x) YK_LAMBDA { return folded<Fold>(to, down + y, across + x); };
-      if (Fold == 1 && channel_step == 1) {
+      if (Fold == 1 && channel_step == 1 && scale == 1 && from.pixel_step == channels &&
+          to.pixel_step == channels) {
+        std::copy_n(source(0), region.width * channels, target(0));
+      } else if (Fold == 1 && channel_step == 1) {
         for (int64_t x = 0; x < region.width; ++x) {
           for_each_vector(0, channels, [&](int64_t c, int count) YK_LAMBDA {
             store(target(x) + c, load(source(x) + c, count), count);
@@ -192,6 +205,7 @@ struct Input {
         }
       } else {
         for (int64_t c = 0; c < channels; ++c) {
+#pragma GCC unroll 4
           for (int64_t x = 0; x < region.width; ++x) target(x)[c * Fold * Fold] = source(x)[c * channel_step];
         }
       }

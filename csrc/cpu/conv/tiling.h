@@ -53,7 +53,8 @@ class CacheLines {
   // An empty list still names a valid address, since a null one would miss the TLB on every advance.
   CacheLines() { lines_[0] = reinterpret_cast<uintptr_t>(this); }
 
-  int64_t count() const { return count_; }
+  const uintptr_t* begin() const { return lines_; }
+  const uintptr_t* end() const { return lines_ + count_; }
 
   Prefetcher spread_over(int64_t steps) const { return {lines_, count_, std::max<int64_t>(1, steps)}; }
 

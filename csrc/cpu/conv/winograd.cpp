@@ -27,8 +27,7 @@ class WinogradConvolution {
         tile_step_(whole_vectors(depth_)),
         block_tiles_(block_size()),
         point_step_(block_tiles_ * tile_step_ | 16),
-        reads_in_place_(kFold == 1 && input.operands.size() == 1 && input.operands[0].scale == 1 &&
-                        input.is_in_place() && depth_ == tile_step_),
+        reads_in_place_(kFold == 1 && input.is_one_plain_map()),
         strip_tiles_(reads_in_place_ ? 1 : std::max<int64_t>(1, 4096 / (kWindow * kAdvance * tile_step_))) {}
 
   void run() const {

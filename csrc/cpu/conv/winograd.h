@@ -1,8 +1,9 @@
 // Winograd's minimal filtering for three taps, derived at compile time from its interpolation points.
 //
-// Along one axis, a tile of outputs is `output` x products. Each value of `input` x window is multiplied by
-// one value of `filter` x taps, and added to one product. In two dimensions, each matrix is applied on both
-// axes.
+// Along one axis, F(4, 3) makes a tile of 4 outputs from a window of 6 inputs with 6 multiplications, not 12.
+// The matrix `input` turns the window into *points*, and `filter` turns the taps into *filters*. Each point
+// is multiplied by one filter and added to one *product*, and `output` turns the products into the tile. In
+// two dimensions, each matrix is applied along both axes.
 #pragma once
 
 #include "convolution.h"
@@ -149,8 +150,8 @@ void with_winograd(Algorithm algorithm, Body body) {
   if (algorithm == Algorithm::folded_tiles_of_4) body(Winograd<4, 1, 2>{});
 }
 
-// Row `Row` of the matrix x values, with no work for zeros. With a `Sign`, only the terms that the next row
-// has too (1), or has negated (-1).
+// The dot product of one row of the matrix and the values, with no work for zeros. A `Sign` of 1 keeps only
+// the terms that the next row has too, and -1 only those that it has negated.
 template <const auto& kMatrix, int Row, int Sign, int Size>
 YK_INLINE Vector row_times(const Vector (&values)[Size]) {
   Vector sum = -Vector{};  // the compiler drops an addition to minus zero

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kTaskRows = 800;
 
-// Pixels as a map of one row.
+// Some pixels, as a map that is one row high.
 Tensor pixels_at(float* data, int64_t count, int64_t channels, int64_t step) {
   return {data, Dtype::float32, 4, {1, channels, 1, count}, {count * step, 1, count * step, step}};
 }
@@ -28,7 +28,7 @@ void take_sigmoids(float* values, int64_t count) {
   });
 }
 
-// It numbers the rows, and holds no logits.
+// The numbering of the head's rows. Its levels have shapes but no data.
 Predictions layout_of(const FrozenHead& head) {
   std::vector<Tensor> logits;
   for (const auto& [features, anchors, objectness] : head.levels) {

@@ -34,7 +34,13 @@ struct Gemm {
         const void* rows[Rows];
         unrolled<Rows>([&](int row)
                            YK_LAMBDA { rows[row] = offset_by(left[term], (first_row + row) * row_step); });
-        accumulate<Traits>(sums, rows, right[term], depth, prefetcher, depth_step);
+        // A narrow tile has few multiply-adds to hide address arithmetic behind, so it gains from a constant
+        // step.
+        if (Columns == 1 && depth_step == kStepBytes<Traits>) {
+          accumulate<Traits>(sums, rows, right[term], depth, prefetcher);
+        } else {
+          accumulate<Traits>(sums, rows, right[term], depth, prefetcher, depth_step);
+        }
       }
       auto write = [&](bool adds) YK_LAMBDA {
         float* to = out + first_row * out_step;

@@ -26,27 +26,31 @@ void pack_panel(typename Traits::Weights* panel, Matrix<float> right, int depth,
   for_each_vector(0, depth, [&](int64_t k, int rows) YK_LAMBDA {
     for_each_vector(0, width, [&](int64_t first, int lanes) YK_LAMBDA {
       Vector square[kLanes];
-      if (right.column_step == 1) {
-        for (int i = 0; i < rows; ++i) square[i] = load(right.at(k + i, first), lanes);
-      } else {
-        read_transposed(right.at(k, first), right.column_step, lanes, rows, square, 1);
-      }
-      for (int i = 0; i < rows; i += Traits::kDepth)
-        panel[(k + i) / Traits::kDepth * columns + first / kLanes] = Traits::pack(square + i);
+      const bool is_transposed = right.column_step != 1;
+      unrolled<kLanes>([&](int i) YK_LAMBDA {
+        square[i] = is_transposed ? (i < lanes ? load(right.at(k, first + i), rows) : Vector{})
+                                  : (i < rows ? load(right.at(k + i, first), lanes) : Vector{});
+      });
+      if (is_transposed) transpose<kLanes>(square);
+      unrolled<kLanes / Traits::kDepth>([&](int i) YK_LAMBDA {
+        if (i * Traits::kDepth < rows)
+          panel[(k / Traits::kDepth + i) * columns + first / kLanes] =
+              Traits::pack(square + i * Traits::kDepth);
+      });
     });
   });
 }
 
-// Sets `out`, whose rows are contiguous and `out_step` apart, to left x right, or adds that to it.
-// If Traits::kDepth is above 1, it must divide `depth`, and the rows of `left` must be contiguous.
+// Sets `out`, whose rows are contiguous and `out_step` apart, to left x right, or adds that to it. Any gap
+// between the rows may be overwritten. If Traits::kDepth is above 1, it must divide `depth`, and the rows of
+// `left` must be contiguous.
 template <class Traits>
 void matmul(float* out, int64_t out_step, bool adds, Matrix<typename Traits::Input> left, Matrix<float> right,
             int rows, int depth, int width) {
   constexpr int kPanelDepth = 128, kBufferRows = 16 * Traits::kRows,
                 kInputBytes = sizeof(typename Traits::Input);
   typename Traits::Weights panel[kPanelDepth / Traits::kDepth * Traits::kColumns];
-  const uintptr_t nothing = reinterpret_cast<uintptr_t>(panel);
-  Prefetcher prefetcher(&nothing, 0, 1);
+  Prefetcher prefetcher = Prefetcher::idle();
   const EvenSplit panels = EvenSplit::at_most(ceil_div(width, kLanes), Traits::kColumns);
   for (int k = 0; k < depth; k += kPanelDepth, adds = true) {
     for (int index = 0; index < panels.parts; ++index) {
@@ -62,11 +66,11 @@ void matmul(float* out, int64_t out_step, bool adds, Matrix<typename Traits::Inp
                         adds,
                         {left.at(0, k)},
                         {panel}};
-      if (wide == columns * kLanes) {
+      if (first + columns * kLanes <= out_step) {
         gemm.run(out + first, out_step, prefetcher);
         continue;
       }
-      // The GEMM stores whole registers, so a panel that ends inside one goes through a buffer.
+      // The GEMM stores whole registers, which here would reach into the next row.
       Vector buffer[kBufferRows][Traits::kColumns];
       for (int top = 0; top < rows; top += kBufferRows) {
         gemm.rows = std::min(kBufferRows, rows - top), gemm.left[0] = left.at(top, k), gemm.adds = false;

@@ -14,6 +14,10 @@ YK_INLINE const void* offset_by(const void* address, int64_t bytes) {
   return static_cast<const char*>(address) + bytes;
 }
 
+// The size of the inputs of one multiply-add.
+template <class Traits>
+constexpr int64_t kStepBytes = Traits::kDepth * sizeof(typename Traits::Input);
+
 // The multiply-adds along the depth per advance of the prefetcher, so that one comes about every 12 cycles.
 constexpr int step_depth(int columns) { return columns > 2 ? 1 : 4 / columns; }
 
@@ -22,7 +26,7 @@ constexpr int step_depth(int columns) { return columns > 2 ? 1 : 4 / columns; }
 template <class Traits, int Rows, int Columns>
 YK_INLINE void accumulate(typename Traits::Accumulator (&sums)[Rows][Columns], const void* const* left,
                           const void* panel, int64_t depth, Prefetcher& prefetcher,
-                          int64_t left_step = Traits::kDepth * sizeof(typename Traits::Input)) {
+                          int64_t left_step = kStepBytes<Traits>) {
   using Weights = typename Traits::Weights;
   auto step = [&](int64_t k) YK_LAMBDA {
     Weights weights[Columns];

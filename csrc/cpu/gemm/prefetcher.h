@@ -13,6 +13,12 @@ class Prefetcher {
   Prefetcher(const uintptr_t* lines, int64_t count, int64_t steps)
       : lines_(lines), rate_((count << 32) / steps), weights_(*lines) {}
 
+  // For work that has nothing to prefetch. Each thread asks for a line of its own, since it asks to write.
+  static Prefetcher idle() {
+    thread_local const uintptr_t line = reinterpret_cast<uintptr_t>(&line);
+    return {&line, 0, 1};
+  }
+
   // Spreads these weights over the next `steps` advances.
   void fetch_weights(const float* first, int64_t floats, int64_t steps) {
     weights_ = reinterpret_cast<uintptr_t>(first);

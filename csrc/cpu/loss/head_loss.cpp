@@ -15,7 +15,8 @@ namespace {
 
 constexpr int kBlock = 96;  // matches
 
-// Room for a row and one float more, in whole cache lines. Rows of a power of two would crowd a few sets.
+// Room for a row and one more float, in whole cache lines. Rows that are a power of two apart would crowd
+// into a few of the cache's sets.
 int pitch_of(int count) { return (count / 16 + 1) * 16; }
 
 // Calls body(thread, task) for tasks of unequal cost, on whichever thread is free.
@@ -131,7 +132,8 @@ void score_all_matches(const HeadLoss& loss, Parts<double>* totals) {
   for (size_t task = 0; task < sums.size(); ++task) totals[groups.at[task].level] += sums[task];
 }
 
-// A level's pixels, in runs that are long beside their own sums and still many at batch 1.
+// Cuts a level's pixels into runs. A run is long enough to repay its own partial sums, and short enough that
+// one image has work for several threads.
 class Runs {
  public:
   Runs(const HeadLoss& loss, int level) : level_(level), pixels_(loss.head.features[level].pixels) {

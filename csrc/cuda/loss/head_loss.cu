@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kBlocksPerLevel = 256;  // where blocks keep sums of their own: enough to fill the largest GPUs
 
-// A thread owns a weight or a bias, and adds up the shares of its gradient.
+// A thread owns a weight or a bias, and adds up its gradient's partial sums.
 __global__ void parameter_gradients_kernel(const __grid_constant__ HeadLoss loss,
                                            const __grid_constant__ Head gradients,
                                            const __grid_constant__ SharedSums objectness,
@@ -22,7 +22,7 @@ __global__ void parameter_gradients_kernel(const __grid_constant__ HeadLoss loss
     const float* from = sums.at[level] + (is_objectness ? row / loss.outputs * width + column : n);
     const int64_t step = is_objectness ? anchors * width : count;
     float sum = 0;
-    for (int share = 0; share < sums.shares[level]; ++share) sum += from[share * step];
+    for (int split = 0; split < sums.splits[level]; ++split) sum += from[split * step];
     (column < channels ? gradients.weights[level][row * channels + column] : gradients.biases[level][row]) =
         sum;
   }
@@ -36,7 +36,7 @@ struct Plan {
   Arena arena;
 
   Plan(const HeadLoss& loss, const Tensor& scratch) : arena(scratch) {
-    constexpr int kMostShares = 8;  // of the matched cells: each costs a copy of the weights
+    constexpr int kMostSplits = 8;  // of the matched cells: each costs a copy of the weights
     const Matching& matching = loss.matching;
     const int64_t list_count = Lists::number(matching, matching.levels, 0);
     arena.carve(lists.slots, list_count * Lists::room(matching));
@@ -46,15 +46,15 @@ struct Plan {
       const int64_t spans = ceil_div(channels, kSweptChannels), tiles = weight_tiles(loss, level);
       const int64_t matched_pixels = std::min(pixels, Lists::room(matching)),
                     row_floats = matching.anchors * (channels + 1);
-      objectness.shares[level] = blocks_for(pixels, kSweptPixels, ceil_div(kBlocksPerLevel, spans));
-      matched.shares[level] = blocks_for(matched_pixels, kTileColumns,
-                                         std::min<int>(kMostShares, ceil_div(kBlocksPerLevel / 2, tiles)));
-      arena.carve(objectness.at[level], objectness.shares[level] * row_floats);
-      arena.carve(matched.at[level], matched.shares[level] * row_floats * loss.outputs);
-      pixel_blocks = std::max(pixel_blocks, objectness.shares[level] * spans);
+      objectness.splits[level] = blocks_for(pixels, kSweptPixels, ceil_div(kBlocksPerLevel, spans));
+      matched.splits[level] = blocks_for(matched_pixels, kTileColumns,
+                                         std::min<int>(kMostSplits, ceil_div(kBlocksPerLevel / 2, tiles)));
+      arena.carve(objectness.at[level], objectness.splits[level] * row_floats);
+      arena.carve(matched.at[level], matched.splits[level] * row_floats * loss.outputs);
+      pixel_blocks = std::max(pixel_blocks, objectness.splits[level] * spans);
       feature_tiles =
           std::max(feature_tiles, ceil_div(matched_pixels, kTileRows) * ceil_div(channels, kPassChannels));
-      weight_blocks = std::max(weight_blocks, matched.shares[level] * tiles);
+      weight_blocks = std::max(weight_blocks, matched.splits[level] * tiles);
       parameters = std::max(parameters, row_floats * loss.outputs);
     }
   }

@@ -236,23 +236,23 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// How many blocks the weights of a level take, for each share of its cells.
+// How many blocks the weights of a level take, for each split of its cells.
 YK_INLINE int weight_tiles(const HeadLoss& loss, int level) {
   return loss.matching.anchors * ceil_div(loss.outputs, kTileRows) *
          ceil_div(loss.head.features[level].channels, kPassChannels);
 }
 
-// A block owns 32 outputs of an anchor and 512 channels, and sums over a share of the anchor's matched cells.
+// A block owns 32 outputs of an anchor and 512 channels, and sums over a split of the anchor's matched cells.
 template <class Element>
 __global__ void __launch_bounds__(kThreads, 2)
     weight_gradients_kernel(const __grid_constant__ HeadLoss loss, const __grid_constant__ SharedSums out,
                             Lists lists, const float* grad_loss) {
   __shared__ Backpropagation shared;
   __shared__ int64_t offsets[kTileColumns];
-  const int level = blockIdx.y, anchors = loss.matching.anchors, shares = out.shares[level];
+  const int level = blockIdx.y, anchors = loss.matching.anchors, splits = out.splits[level];
   const Features& map = loss.head.features[level];
-  const int share = blockIdx.x / weight_tiles(loss, level), tile = blockIdx.x % weight_tiles(loss, level);
-  if (share >= shares) return;
+  const int split = blockIdx.x / weight_tiles(loss, level), tile = blockIdx.x % weight_tiles(loss, level);
+  if (split >= splits) return;
   const int chunks = ceil_div(loss.outputs, kTileRows), anchor = tile % anchors;
   const int first_output = tile / anchors % chunks * kTileRows,
             first_channel = tile / anchors / chunks * kPassChannels;
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   Backpropagation::Sums sums = {};
   float bias_sums[kOwnRows] = {};
-  for (int first = share * kTileColumns; first < count; first += shares * kTileColumns) {
+  for (int first = split * kTileColumns; first < count; first += splits * kTileColumns) {
     const int32_t* slots = lists.slots_of(loss.matching, level, anchor) + first;
     const int cells = minimum(kTileColumns, count - first);
     if (const int cell = threadIdx.x; cell < kTileColumns)
@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int i = 0; i < kOwnRows; ++i) {
     const int output = first_output + own_row(i);
     if (output >= loss.outputs) break;
-    const int64_t row = int64_t{share} * anchors * loss.outputs + loss.row(anchor, output);
+    const int64_t row = int64_t{split} * anchors * loss.outputs + loss.row(anchor, output);
     float* const to = out.at[level] + row * (map.channels + 1);
     Backpropagation::for_each(sums, i, map.channels, first_channel,
                               [&](int channel, float sum) { to[channel] = sum; });

@@ -141,24 +141,25 @@ __global__ void score_pixels_kernel(const __grid_constant__ HeadLoss loss) {
   keep_objectness_sum(loss, total);
 }
 
-// Sums that several blocks share out: (shares, rows, channels + 1) for each level, with the bias's last.
+// Partial sums, of a reduction that is split between blocks: (splits, rows, channels + 1) for each level,
+// with the bias's last.
 struct SharedSums {
   float* at[kMaxLevels];
-  int shares[kMaxLevels];
+  int splits[kMaxLevels];
 };
 
-// A block owns 64 channels of a share of the pixels. It writes their gradient as if nothing had matched, and
-// its share of the objectness weights' gradient.
+// A block owns 64 channels of a split of the pixels. It writes their gradient as if nothing had matched, and
+// its split of the objectness weights' gradient.
 template <class Element, bool kPacked>
 __global__ void __launch_bounds__(kThreads, 2)
     pixel_gradients_kernel(const __grid_constant__ HeadLoss loss, const __grid_constant__ Head gradients,
                            const __grid_constant__ SharedSums out, const float* grad_loss) {
   constexpr int kPixels = kOwnPixels / 2, kStride = kPixels * kSeats;  // the sums leave no registers for more
   __shared__ float parts[kSeats][kAnchorsAtOnce][kSweptChannels + 1];
-  const int level = blockIdx.y, anchors = loss.matching.anchors, shares = out.shares[level];
+  const int level = blockIdx.y, anchors = loss.matching.anchors, splits = out.splits[level];
   const Features &map = loss.head.features[level], &gradient = gradients.features[level];
-  const int spans = ceil_div(map.channels, kSweptChannels), share = blockIdx.x / spans;
-  if (share >= shares) return;
+  const int spans = ceil_div(map.channels, kSweptChannels), split = blockIdx.x / spans;
+  if (split >= splits) return;
   const Seat seat(map);
   const int first_channel = blockIdx.x % spans * kSweptChannels,
             channel = first_channel + seat.packet * kPacket;
@@ -178,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         weights[a][i] = objectness_weight(loss, level, first_anchor + a, channel + i);
     }
     const int end = channel < map.channels ? all_pixels(loss, level) : 0;
-    for (int first = share * kStride; first < end; first += shares * kStride) {
+    for (int first = split * kStride; first < end; first += splits * kStride) {
       Pixel pixels[kPixels];
       Packet<Element, kPacked> packets[kPixels];
       float slopes[kPixels][kAnchorsAtOnce];
@@ -227,7 +228,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (a < kAnchorsAtOnce && first_anchor + a < anchors && is_wanted) {
       float sum = 0;
       for (int other = 0; other < kSeats; ++other) sum += parts[other][a][i];
-      const int64_t row = int64_t{share} * anchors + first_anchor + a;
+      const int64_t row = int64_t{split} * anchors + first_anchor + a;
       out.at[level][row * (map.channels + 1) + (is_bias ? map.channels : first_channel + i)] = sum;
     }
     __syncthreads();

@@ -4,8 +4,8 @@
 // the products. A GEMM of those and the input's points adds to the gradients of the transformed filters
 // (wgrad). A GEMM of those and the filters gives the gradients of the points, which the transposed input
 // transform takes back to pixels (dgrad).
+#include "cpu/conv/backward/algorithms.h"
 #include "cpu/conv/backward/transforms.h"
-#include "cpu/conv/depthwise.h"
 #include "cpu/gemm/gemm.h"
 
 namespace yk::YK_ISA {
@@ -226,16 +226,12 @@ class Backward {
 
 }  // namespace
 
-void convolution_gradients(const std::vector<Operand>& operands, const Tensor& weight,
-                           const Geometry& geometry, const std::vector<OutputGrad>& output_grads,
-                           const std::vector<InputGrad>& requests, const Tensor& grad_weight) {
-  for (const InputGrad& request : requests) prefer_huge_pages(request.gradient);
-  if (geometry.is_depthwise())
-    return depthwise_gradients(operands, weight, geometry, output_grads[0], requests, grad_weight);
+void dense_gradients(const std::vector<Operand>& operands, const Tensor& weight, const Geometry& geometry,
+                     const std::vector<OutputGrad>& output_grads, const std::vector<InputGrad>& requests,
+                     const Tensor& grad_weight) {
   const Transforms& transforms = Transforms::of(geometry);
   const Partition partition(transforms.sides, operands, weight, geometry, output_grads, requests,
                             bool(grad_weight));
-  prefer_huge_pages(grad_weight);
   if (!partition.panels.empty()) Backward(transforms, partition, weight, grad_weight).run();
 }
 

@@ -11,6 +11,7 @@
 
 #include <deque>
 
+#include "cpu/conv/backward/algorithms.h"
 #include "cpu/conv/backward/maps.h"
 
 namespace yk::YK_ISA {
@@ -37,9 +38,7 @@ class Slice {
         panel_(operand, request, first_of_operand, offset, channels, columns_ | 1),
         output_grad_(narrowed(output_grad, panel_.first, channels)),
         reader_(output_grad_),
-        phase_width_(RowStencil::padded(ceil_div(operand.x.shape[3], geometry.stride[1]))),
-        ring_{ceil_div(geometry.kernel[0], geometry.stride[0]), output_grad.x.shape[2], geometry.kernel[1],
-              std::max(output_grad.x.shape[3], phase_width_ + geometry.padding[1] + 1), panel_.width()},
+        ring_(ceil_div(geometry.kernel[0], geometry.stride[0]), output_grad.x.shape[3], columns_),
         weights_(columns_ * taps_),
         grad_weights_(has_wgrad ? parts * weights_.size() : 0),
         totals_(parts * channels) {
@@ -52,7 +51,7 @@ class Slice {
 
   // Rows are numbered through the whole batch.
   void run(int64_t part, int64_t first_row, int64_t end_row, float* scratch) {
-    std::fill_n(scratch, scratch_floats(), 0.0f);
+    std::fill(scratch + ring_.floats(), scratch + scratch_floats(), 0.0f);
     float *const inputs = scratch + ring_.floats(), *const gradients = inputs + row_floats();
     TileSums<true> sums{&totals_[part * panel_.channels], panel_.channels,
                         reinterpret_cast<Vector*>(gradients + row_floats())};
@@ -62,19 +61,24 @@ class Slice {
     for (int64_t row = first_row; row < end_row; ++row) {
       const int64_t image = row / input.height, y = row % input.height;
       if (row == first_row || y == 0) loaded = std::max<int64_t>(0, last_reader(y) + 1 - ring_.rows);
-      for (; loaded <= last_reader(y) && ring_.contains(loaded); ++loaded)
+      for (; loaded <= last_reader(y) && loaded < output_height(); ++loaded)
         load_row(image, loaded, ring_.row(scratch, loaded));
       if (!grad_weights_.empty()) input.copy({image, y, 0, 1, input.width}, {inputs, 0, step});
+      CacheLines lines;
+      list_lines(image, y, loaded, lines);
+      LinePrefetcher prefetcher(lines, columns_ * ceil_div(input.width, RowStencil::kRun));
       for (int phase = 0; phase < stride; ++phase) {
-        RowStencil stencil = stencil_of(y, phase, scratch);
-        CacheLines lines;
-        if (phase == 0) list_lines(image, y, loaded, lines);
+        const RowStencil stencil = stencil_of(y, phase, scratch);
         const int64_t pixels = ceil_div(input.width - phase, stride);
-        Prefetcher prefetcher = stencil.spread(lines, columns_, pixels);
         for (int64_t column = 0, c = 0; column < columns_; ++column, c += kLanes) {
-          if (panel_.request.gradient)
+          if (panel_.request.gradient) {
             stencil.apply(c, reinterpret_cast<float*>(&weights_[column * taps_]), pixels,
-                          gradients + phase * step + c, stride * step, prefetcher);
+                          [&](int64_t x, const Vector* run, int count) YK_LAMBDA {
+                            prefetcher.advance();
+                            for (int i = 0; i < count; ++i)
+                              store(gradients + ((x + i) * stride + phase) * step + c, run[i]);
+                          });
+          }
           if (!grad_weights_.empty())
             stencil.add_weight_gradient(c, inputs + phase * step + c, stride * step, pixels,
                                         &grad_weights_[(part * columns_ + column) * taps_]);
@@ -88,8 +92,9 @@ class Slice {
   void sum_parts(const Tensor& grad_weight) {
     panel_.write_norm_gradients(totals_.data(), totals_.size() / panel_.channels, panel_.channels);
     if (!grad_weight) return;
-    for (size_t i = weights_.size(); i < grad_weights_.size(); ++i)
-      grad_weights_[i % weights_.size()] += grad_weights_[i];
+    for (size_t first = weights_.size(); first < grad_weights_.size(); first += weights_.size()) {
+      for (size_t i = 0; i < weights_.size(); ++i) grad_weights_[i] += grad_weights_[first + i];
+    }
     for_each_vector(0, panel_.channels, [&](int64_t c, int count) {
       float* const kernel = grad_weight.as<float>() + (panel_.first + c) * grad_weight.stride[0];
       for (int64_t tap = 0; tap < taps_; ++tap)
@@ -99,13 +104,18 @@ class Slice {
   }
 
  private:
-  int64_t row_floats() const { return phase_width_ * geometry_.stride[1] * panel_.width(); }
+  int64_t output_height() const { return output_grad_.x.shape[2]; }
+
+  // Each phase is padded to whole short runs.
+  int64_t row_floats() const {
+    return (panel_.input().width + RowStencil::kShortRun * geometry_.stride[1]) * panel_.width();
+  }
 
   // The last row of the output, if that had no end, whose window starts at or above row y of the input.
   int64_t last_reader(int64_t y) const { return (y + geometry_.padding[0]) / geometry_.stride[0]; }
 
   void load_row(int64_t image, int64_t y, float* to) const {
-    const int64_t width = output_grad_.x.shape[3], first = (image * ring_.image_height + y) * width,
+    const int64_t width = output_grad_.x.shape[3], first = (image * output_height() + y) * width,
                   step = ring_.pixel_step;
     reader_.for_each_column([=](int64_t c, auto gradient) YK_LAMBDA {
       for (int64_t x = 0; x < width; ++x) store(to + x * step + c, gradient(first + x));
@@ -121,8 +131,10 @@ class Slice {
     const int rightmost = leftmost + (taps - 1) * stride[1],
               first_output = (phase + padding[1] - rightmost) / stride[1];
     for (int down = (y + padding[0]) % stride[0]; down < kernel[0]; down += stride[0]) {
-      const float* const row = ring_.row(scratch, (y + padding[0] - down) / stride[0]);
-      stencil.add_term(row + first_output * ring_.pixel_step, down * kernel[1] + rightmost, taps);
+      const int64_t line = (y + padding[0] - down) / stride[0];
+      if (line >= 0 && line < output_height())
+        stencil.add({ring_.row(scratch, line), output_grad_.x.shape[3], first_output,
+                     down * kernel[1] + rightmost, taps});
     }
     return stencil;
   }
@@ -141,7 +153,7 @@ class Slice {
   const InputPanel panel_;
   const OutputGrad output_grad_;
   const OutputGradReader reader_;
-  const int64_t phase_width_;
+
   const RowRing ring_;
   std::vector<Vector> weights_, grad_weights_;  // (column, tap) and (part, column, tap)
   std::vector<Totals> totals_;                  // (part, channel)

@@ -1,5 +1,7 @@
 #include "cpu/conv/backward/transforms.h"
 
+#include <stdexcept>
+
 #include "cpu/conv/winograd.h"
 
 namespace yk::YK_ISA {
@@ -33,8 +35,8 @@ class MethodTransforms final : public Transforms {
   static constexpr int kProductSide = Method::kOutput.kColumns, kFilterSide = Method::kFilter.kRows;
   static constexpr int kTapSide = Method::kFilter.kColumns, kTaps = kTapSide * kTapSide;
   static constexpr bool kIsPointwise = kWindow == 1;
-  static constexpr int64_t kRun =
-      16;  // pixels of a 1 x 1 convolution that go through one register of channels
+  // A 1 x 1 convolution takes this many pixels through one register of channels before it goes to the next.
+  static constexpr int64_t kRun = 16;
 
  public:
   MethodTransforms() {
@@ -247,7 +249,9 @@ const Transforms& transforms() {
 const Transforms& Transforms::of(const Geometry& geometry) {
   if (geometry.is_pointwise()) return transforms<Pointwise>();
   if (geometry.is_square(3, 1)) return transforms<Winograd<4, 1>>();
-  return geometry.is_square(3, 2) ? transforms<Winograd<4, 2>>() : transforms<Winograd<4, 1, 2>>();
+  if (geometry.is_square(3, 2)) return transforms<Winograd<4, 2>>();
+  if (geometry.is_square(6, 2)) return transforms<Winograd<4, 1, 2>>();
+  throw std::invalid_argument("the CPU kernels have no backward pass for this kernel size and stride");
 }
 
 }  // namespace yk::YK_ISA
