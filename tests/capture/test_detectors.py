@@ -23,7 +23,7 @@ from tests.support.networks import (
 )
 from tests.support.tensors import assert_same_bits
 from yolo_kernels.bench.memory import peak_bytes, saved_bytes
-from yolo_kernels.capture import stages
+from yolo_kernels.capture import stages, tape
 from yolo_kernels.models import C3
 
 RECOMPUTE = pytest.mark.parametrize("recompute", [False, True])
@@ -45,7 +45,7 @@ def links_in(levels):
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)
             pending += [following for following, _ in node.next_functions]
-    return sum(node.name() == "LinkBackward" for node in nodes)
+    return sum(node.name() == "LinkFunctionBackward" for node in nodes)
 
 
 def check(model, images, recompute=False, tolerance=1e-4):
@@ -341,3 +341,17 @@ def test_a_model_and_its_activations_are_freed(images):
     del model
     gc.collect()
     assert reference() is None
+
+
+def test_known_layers_are_recorded_once(images, monkeypatch):
+    model, calls = yk.patch(trained()), []
+    original = tape.Tape.append
+    monkeypatch.setattr(tape.Tape, "append", lambda *args: calls.append(args[1]) or original(*args))
+    for expected in (True, False, False):
+        calls.clear()
+        check(model, images)
+        assert (torch.conv2d in calls) == expected
+    model.model[1].cv2.conv.weight.data = torch.randn(8, 8, 1, 1).to(memory_format=torch.channels_last)
+    model.model[4].bn.requires_grad_(False)
+    check(model, images)
+    assert torch.conv2d in calls

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..cuda_graphs.cache import is_graphable
 from ..ops.batch_norm_act import OP as BATCH_NORM
@@ -68,7 +69,7 @@ def can_record(x: Any) -> bool:
 
 def call_module(method: Function, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`method(module, *args, **kwargs)`, recorded. The outermost patched module records for all within it."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         if not is_compiled():
             return method(module, *args, **kwargs)  # an export holds standard operators only
         from .compiled import call_keeping_kernels  # it imports the compiler, which takes a second
@@ -125,19 +126,15 @@ def _call_sync_batch_norm(method: Function, norm: Any, args: tuple[Any, ...], kw
 _NORM_SOURCE = nn.modules.batchnorm.__file__
 
 
-def switch_on(module: nn.Module, is_root: bool) -> None:
-    """Record the calls of `module`. For a whole model, people call `forward` directly too."""
+def switch_on(module: nn.Module) -> None:
+    """Record the calls of `module`."""
     kind = type(module)
     wrap(nn.SyncBatchNorm, "__call__", _call_sync_batch_norm, is_on=_is_in_patched_model)
     if kind is not nn.SyncBatchNorm:
         wrap(kind, "__call__", call_module)
-    if is_root and not kind.forward.__module__.startswith("torch."):
-        wrap(next(owner for owner in kind.__mro__ if "forward" in vars(owner)), "forward", call_module)
     module.__dict__[SWITCH] = True
 
 
 def _is_in_patched_model(norm: nn.Module) -> bool:
     """A model that is converted to SyncBatchNorm after it was patched has layers without the switch."""
-    return not torch.compiler.is_dynamo_compiling() and (
-        SWITCH in norm.__dict__ or recorder.current() is not None
-    )
+    return not is_dynamo_compiling() and (SWITCH in norm.__dict__ or recorder.current() is not None)

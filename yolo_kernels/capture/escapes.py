@@ -8,6 +8,7 @@ import cProfile
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -99,7 +100,7 @@ class NativeCallWatch:
     """
 
     def __init__(self, notify: Callable[[FrameType], None]) -> None:
-        self._notify = notify
+        self._notify = weakref.WeakMethod(notify)  # its owner holds this object
         self._previous: Any = None
         self.is_on = False
 
@@ -108,16 +109,19 @@ class NativeCallWatch:
             owner = function.__self__
             module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
             if _is_foreign(module, function.__name__):
-                self._notify(caller)
+                self._notify()(caller)  # type: ignore[misc]
 
-    def start(self) -> None:
-        """Does nothing under a native profiler that could not be put back."""
+    def start(self) -> bool:
+        """Returns whether it is on. It is not under a native profiler that could not be put back."""
         self._previous = previous = sys.getprofile()
         if previous is None or callable(previous) or isinstance(previous, cProfile.Profile):
             self.is_on = True
             sys.setprofile(self._on_event)
+        return self.is_on
 
     def stop(self) -> None:
+        if not self.is_on:
+            return
         self.is_on = False
         if isinstance(self._previous, cProfile.Profile):
             self._previous.enable()

@@ -16,7 +16,7 @@ _MOST_NODES = 40_000  # YOLOv5s takes about 200 for each image size and mode
 
 
 class Session:
-    """Its recordings, with their plans and CUDA graphs. It holds no module, and no tensor but the graphs'.
+    """Its recordings, with their plans and CUDA graphs. It does not refer back to the model.
 
     A copy or a pickle of the model gets an empty dictionary in its place, and so holds nothing of ours.
     """
@@ -24,6 +24,8 @@ class Session:
     def __init__(self) -> None:
         self.recompute: bool | None = None
         self.graphs = GraphCache()
+        self.known_layers: Any = None
+        """See patching/known_layers.py."""
         self.nodes = 0
         self.epoch = 0
         """Advances when a hook is registered anywhere, as the model may then run code that is new."""

@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 _MULTIPLY_ADDS_PER_VALUE = 100  # about what a processor does in the time that it takes to write one value
 
@@ -18,6 +20,18 @@ class Work(NamedTuple):
     amount: float
     reason: str | None
     """Why it ran on PyTorch's operators, or None if it was fused."""
+
+
+def stock_work(
+    function: Any, tensors: Sequence[Tensor], result: Tensor, reason: str | None, has_fused_form: bool
+) -> list[Work]:
+    """That of a call which ran as written, unless it only read an attribute."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "__get__":
+        return []
+    cause = "is called with a dtype, shape or setting that has" if has_fused_form else "has"
+    weight = tensors[1].shape if name.startswith(("conv", "linear")) and len(tensors) > 1 else ()
+    return [Work(work_of([result.shape], weight), reason or f"{name.strip('_')} {cause} no fused form")]
 
 
 class Summary(NamedTuple):

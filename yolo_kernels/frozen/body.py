@@ -1,20 +1,17 @@
 """All of a frozen detector but its head."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..capture.lowering import Schedule
 from ..capture.recorder import Recorder
 from ..capture.stages import PlanStage, Values
-from ..capture.wrapping import forward_of, has_hooks
 from ..conv.arenas import WorkspacePool
 from ..cuda_graphs.cache import is_graphable
-from ..families.yolov5 import head, is_stateless
+from ..families.yolov5 import head
+from ..patching.known_layers import KnownLayers
 from .session import FrozenSession
 
 Result = TypeVar("Result")
@@ -30,11 +27,6 @@ class Trace(NamedTuple):
     features: list[int]
 
 
-def _is_stateless(module: nn.Module) -> bool:
-    is_torchs = type(module).__module__.startswith("torch.nn.modules.") and "forward" not in vars(module)
-    return not has_hooks(module) and (is_torchs or (forward_of(module) is not None and is_stateless(module)))
-
-
 class Body:
     """Any detector's Python code runs on every call. That of an unedited one runs once for each shape."""
 
@@ -42,23 +34,14 @@ class Body:
         self._model, self._last, self._session = model, last, session
         self._traces: dict[Any, Trace | None] = {}
         self._workspaces = WorkspacePool()
-        kinds = {kind for module in model.modules() for kind in type(module).__mro__[:-1]}
-        self._namespaces = [vars(owner) for owner in (F, *kinds)]
-        self._code: list[Any] = []
-        self._is_known = False
+        self._known = KnownLayers([model], is_private=True)
 
     def trace_for(self, x: Tensor) -> Trace | None:
         """None if the model's code must run."""
-        code = [
-            has_hooks(self._model),
-            torch.cat,
-            *itertools.chain(*(names.values() for names in self._namespaces)),
-        ]
-        if code != self._code:  # one of the model's classes or of PyTorch's functions has been replaced
-            self._code, self._traces = code, {}
-            self._is_known = all(map(_is_stateless, self._model.modules()))
+        if not self._known.is_current():
+            self._known, self._traces = KnownLayers([self._model], is_private=True), {}
         key = x.shape, x.stride()
-        if self._is_known and key not in self._traces:
+        if self._known.are_known and key not in self._traces:
             traces = {} if len(self._traces) >= _MOST_SHAPES else self._traces
             self._traces = {**traces, key: self._trace(x)}
         return self._traces.get(key)
@@ -66,15 +49,14 @@ class Body:
     def _trace(self, x: Tensor) -> Trace | None:
         with Recorder(self._session, x.device) as recording:
             features = self._features(x)
-            held, values = recording.held(), recording.values
+            held, values = recording.tape.held(), recording.tape.values
             is_whole = not (recording.schedules or recording.unrecorded) and values.get(0) is x
             slots = [slot for feature in features for slot, tensor in held.items() if tensor is feature]
             if not (is_whole and len(slots) == len(features)):
                 return None
-            node, values = recording.take_pending(list(held))
+            schedule, values = recording.take_schedule(held)
         del values[0]
-        assert node.schedule is not None
-        return Trace(node.schedule, values, slots) if all(map(self._session.owns, values.values())) else None
+        return Trace(schedule, values, slots) if all(map(self._session.owns, values.values())) else None
 
     def _features(self, x: Tensor) -> list[Tensor]:
         with head.redirected(self._last, list):

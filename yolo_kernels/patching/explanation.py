@@ -93,7 +93,7 @@ class _Spans:
     def _marking(self, block: nn.Module, call: Any) -> Any:
         def mark() -> Any:
             own = recorder.current()
-            return own and (own, own.node.depth, len(own.unrecorded))
+            return own and (own, own.tape.node.depth, len(own.unrecorded))
 
         def marked(*args: Any, **kwargs: Any) -> Any:
             start, result = mark(), call(*args, **kwargs)

@@ -5,9 +5,10 @@ from typing import TypeVar
 from torch import nn
 
 from ..capture import entry
-from ..capture.wrapping import SWITCH, modules_of
+from ..capture.wrapping import SWITCH, is_switched_on, modules_of, wrap
 from ..families.yolov5 import head
 from ..families.yolov5.compiling import make_traceable
+from .known_layers import call_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,16 +41,20 @@ def patch(model: Model, recompute: bool | None = None) -> Model:
     """
     modules, roots = modules_of(model), _roots(model)
     for _, module in modules:
-        is_root = any(module is root for root in roots)
         if head.is_head(module):
             head.switch_on(module)
-        elif is_root or isinstance(module, nn.SyncBatchNorm) or _is_users(module):
+        elif module in roots or isinstance(module, nn.SyncBatchNorm) or _is_users(module):
             make_traceable(module)
-            entry.switch_on(module, is_root)
+            entry.switch_on(module)
             if recompute is not None:
                 vars(module)[entry.RECOMPUTE] = bool(recompute)
     for root in roots:
         entry.session_of(root)  # now, so that DataParallel's replicas share it
+    for module in (module for _, module in modules if is_switched_on(module) and not head.is_head(module)):
+        owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+        is_model = module in roots or head.last_head(module) is not None
+        if is_model and not owner.__module__.startswith("torch."):
+            wrap(owner, "forward", call_forward)
     return model
 
 

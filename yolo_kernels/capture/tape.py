@@ -1,0 +1,194 @@
+"""The operators that have been recorded and not yet run. `append` is the hot path of every forward pass."""
+
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..runtime import torch_compat as compat
+from .deferred import Deferred, Owner, View, live_views, new_deferred
+from .lowering import Schedule
+from .operators import Call, Channels, Slice, Slot
+from .rules import Opaque
+from .session import Session
+from .spec import Spec
+from .stages import Values
+from .tree import Node
+
+CONSTANTS = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, Opaque})
+
+_UNSEEN: Any = object()
+
+
+class _Slots(dict[int, Slot]):
+    def __missing__(self, index: int) -> Slot:
+        return self.setdefault(index, Slot(index))
+
+
+_slots = _Slots()
+
+
+class _UnrecordableError(Exception):
+    pass
+
+
+def _forms(tensors: Iterable[Tensor]) -> list[Any]:
+    return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+
+
+class Bookmark(NamedTuple):
+    """A tape at some point, without its input, which is slot 0."""
+
+    node: Node
+    specs: list[Spec]
+    weights: Values
+    forms: list[Any]
+    results: list[int]
+
+
+class Tape:
+    """It starts at a `node` of the session's tree, and follows the calls down from there."""
+
+    def __init__(self, owner: Owner, session: Session, device: torch.device, node: Node) -> None:
+        self._owner, self._session, self._device, self.node = owner, session, device, node
+        self.values: Values = {}
+        """The ordinary tensors that the operators read, by slot."""
+        self._specs: list[Spec] = []
+        self._slot_by_id: dict[int, Slot] = {}
+        self._results: list[weakref.ref[Any]] = []
+        self._storages: set[int] = set()
+        self._values_in_storages = 0
+
+    def _encode(self, items: Iterable[Any], new: list[Any], key: list[Any]) -> tuple[Hashable, ...]:
+        """`items` with a slot for each tensor. Those that had none go to `new`, and their forms to `key`."""
+        encoded: list[Any] = []
+        for item in items:
+            kind = type(item)
+            if kind in CONSTANTS:
+                pass
+            elif kind is Deferred and (pending := item.pending).value is None:
+                if pending.owner is not self._owner:
+                    raise _UnrecordableError
+                item = _slots[pending.slot]
+            elif kind is nn.Parameter or kind is Tensor or kind is Deferred:
+                tensor = item.pending.value if kind is Deferred else item
+                if (slot := self._slot_by_id.get(id(tensor))) is None:
+                    if kind is Deferred:
+                        key.append(item.pending.spec)
+                    else:
+                        key += kind, item.shape, item.stride(), item.dtype, item.device, item.requires_grad
+                    slot = self._slot_by_id[id(tensor)] = _slots[index := len(self._specs) + len(new)]
+                    self.values[index] = tensor
+                    new.append(item)
+                item = slot
+            elif kind is tuple and len(item) == 2 and type(item[0]) is type(item[1]) is int:
+                pass
+            elif kind is tuple or kind is list or kind is torch.Size:
+                item = self._encode(item, new, key)
+            elif kind is slice:
+                item = Slice(*self._encode((item.start, item.stop, item.step), new, key))
+            else:
+                raise _UnrecordableError
+            encoded.append(item)
+        return tuple(encoded)
+
+    def append(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record a call and return its deferred result, or return None if it must run at once."""
+        new: list[Any] = []
+        key: list[Any] = [function, *kwargs]
+        try:
+            encoded = self._encode((*args, *kwargs.values()) if kwargs else args, new, key)
+            node = self.node.next.get(whole := (encoded, *key), _UNSEEN)
+        except (_UnrecordableError, RuntimeError, TypeError):  # a sparse tensor has no strides
+            node = None
+        if node is _UNSEEN:
+            call = Call(function, encoded[: len(args)], tuple(zip(kwargs, encoded[len(args) :], strict=True)))
+            node = self.node.next[whole] = self._new_node(call, new)
+        if node is None or (node.overwrites and not _may_overwrite(args[0])):
+            for slot in range(len(self._specs), len(self._specs) + len(new)):
+                del self._slot_by_id[id(self.values.pop(slot))]
+            return None
+
+        self.node, operator = node, node.operator
+        self._specs += node.new_specs
+        if node.overwrites:
+            pending = args[0].pending
+            if pending.value is not None:
+                self._results.append(weakref.ref(args[0]))
+            pending.slot, pending.value = operator.results[0], None
+            return args[0]
+        results = []
+        for slot in operator.results:
+            results.append(result := new_deferred(self._owner, slot, self._specs[slot]))
+            self._results.append(weakref.ref(result))
+        if type(operator.kind) is Channels:
+            args[0].pending.views += tuple(map(weakref.ref, results))
+            for view, (start, _) in zip(results, operator.kind.ranges, strict=True):
+                view.pending.view = View(args[0], start)
+        return result if node.container is None else node.container(results)
+
+    def _new_node(self, call: Call, new: Sequence[Any]) -> Node | None:
+        specs = [item.pending.spec if type(item) is Deferred else Spec.of(item) for item in new]
+        self._session.nodes += 1
+        if any(spec.device != self._device for spec in specs):
+            return None
+        return self.node.extended(call, self._specs, specs)
+
+    def bookmark(self, x: Tensor, results: Sequence[Any], weight_ids: Collection[int]) -> Bookmark | None:
+        """None unless the tape computes `results` from nothing but `x` and those weights."""
+        weights = {slot: value for slot, value in self.values.items() if slot}
+        slots = [
+            y.pending.slot
+            for y in results
+            if type(y) is Deferred and y.pending.value is None and not y.pending.view
+        ]
+        is_whole = self.values.get(0) is x and all(id(weight) in weight_ids for weight in weights.values())
+        if not is_whole or len(set(slots)) < len(results):
+            return None
+        return Bookmark(self.node, self._specs.copy(), weights, _forms(weights.values()), slots)
+
+    def resume(self, bookmark: Bookmark, x: Tensor) -> list[Deferred] | None:
+        """Make this empty tape the bookmarked one on `x`, and give its results. None if a weight has changed."""
+        if _forms(bookmark.weights.values()) != bookmark.forms:
+            return None
+        self.node, self._specs, self.values = bookmark.node, bookmark.specs.copy(), {0: x, **bookmark.weights}
+        self._slot_by_id = dict(
+            zip(map(id, self.values.values()), map(_slots.__getitem__, self.values), strict=True)
+        )
+        results = [new_deferred(self._owner, slot, self._specs[slot]) for slot in bookmark.results]
+        self._results += map(weakref.ref, results)
+        return results
+
+    def disown(self) -> None:
+        """Break the cycle with the owner, so that both are freed at once."""
+        del self._owner
+
+    def __bool__(self) -> bool:
+        return self.node.operator is not None
+
+    def uses_memory_of(self, tensors: Sequence[Tensor]) -> bool:
+        if self._values_in_storages < len(self.values):
+            self._storages.update(map(compat.storage_id, [*self.values.values()][self._values_in_storages :]))
+            self._values_in_storages = len(self.values)
+        with compat.without_subclass_function():
+            return any(compat.has_storage(x) and compat.storage_id(x) in self._storages for x in tensors)
+
+    def held(self) -> dict[int, Deferred]:
+        """The results that the user's code still refers to, by slot. Only these need to be written out."""
+        return {x.pending.slot: x for reference in self._results if (x := reference()) is not None}
+
+    def close(self, held: Iterable[int]) -> tuple[Schedule, "Tape"]:
+        """How to compute these slots from `values`, and the empty tape that follows this one."""
+        key = tuple(held)
+        if (node := self.node.next.get(key)) is None:
+            parameters = [slot for slot, value in self.values.items() if type(value) is nn.Parameter]
+            node = self.node.next[key] = self.node.flushed(self._specs, set(key), parameters)
+        assert node.schedule is not None
+        return node.schedule, Tape(self._owner, self._session, self._device, node)
+
+
+def _may_overwrite(x: Any) -> bool:
+    """An in-place operator can give a deferred tensor a new slot, unless another shares its memory."""
+    return type(x) is Deferred and x.pending.view is None and not (x.pending.views and live_views(x))
