@@ -1,8 +1,10 @@
 """Whole detectors, patched, against float64."""
 
 import copy
+import functools
 import gc
 import random
+import types
 import weakref
 
 import pytest
@@ -355,3 +357,29 @@ def test_known_layers_are_recorded_once(images, monkeypatch):
     model.model[4].bn.requires_grad_(False)
     check(model, images)
     assert torch.conv2d in calls
+
+
+@pytest.mark.parametrize("where", ["class", "instance", "call", "property"])
+def test_code_that_is_switched_on_later_is_never_skipped(images, monkeypatch, where):
+    model, is_on, convolve = trained(), [], nn.Conv2d._conv_forward
+
+    def switched(conv, x, weight, bias):
+        return convolve(conv, x, weight.flip(0) if is_on else weight, bias)
+
+    block = model.model[1].m[0]
+    if where == "class":
+        monkeypatch.setattr(nn.Conv2d, "_conv_forward", functools.wraps(convolve)(switched))
+    elif where == "instance":
+        block.cv1.conv._conv_forward = types.MethodType(switched, block.cv1.conv)
+    elif where == "call":
+        block.__class__ = type(
+            "Own", (type(block),), {"__call__": lambda self, x: x if is_on else self.forward(x)}
+        )
+    else:
+        block.__class__ = type("Own", (type(block),), {"add": property(lambda _: not is_on)})
+    exact, frozen = copy.deepcopy(model).double().eval(), yk.freeze(yk.patch(model))
+    for _ in range(2):
+        model(images), frozen(images)
+    is_on.append(True)
+    assert_near({0: frozen(images)}, {0: exact(images.double())[0]})
+    check(model, images)

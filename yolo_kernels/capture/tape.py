@@ -150,7 +150,7 @@ class Tape:
         return Bookmark(self.node, self._specs.copy(), weights, _forms(weights.values()), slots)
 
     def resume(self, bookmark: Bookmark, x: Tensor) -> list[Deferred] | None:
-        """Make this empty tape the bookmarked one on `x`, and give its results. None if a weight has changed."""
+        """Make this empty tape the bookmarked one on `x`. Gives its results, unless a weight has changed."""
         if _forms(bookmark.weights.values()) != bookmark.forms:
             return None
         self.node, self._specs, self.values = bookmark.node, bookmark.specs.copy(), {0: x, **bookmark.weights}

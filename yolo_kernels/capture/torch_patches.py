@@ -18,7 +18,7 @@ _NAMESPACES = {"torch.nn.functional": vars(F), "torch.Tensor": vars(Tensor)}
 _PRINTING = ("__repr__", "__str__", "__format__")
 
 
-def _is_torchs(function: Any) -> bool:
+def is_torchs(function: Any) -> bool:
     if isinstance(function, FunctionType):
         return function.__code__.co_filename.startswith(_TORCH_FOLDER) or function.__module__ == "typing"
     is_callable_object = callable(function) and not isinstance(function, type)
@@ -38,7 +38,7 @@ def patched_function() -> str | None:
             f"{owner}.{name}"
             for owner, namespace in _NAMESPACES.items()
             for name, value in list(namespace.items())
-            if name not in _PRINTING and not _is_torchs(value)
+            if name not in _PRINTING and not is_torchs(value)
         )
         _Verdict.name, _Verdict.values = next(names, None), values
     return _Verdict.name

@@ -33,13 +33,14 @@ class Body:
     def __init__(self, model: nn.Module, last: nn.Module, session: FrozenSession) -> None:
         self._model, self._last, self._session = model, last, session
         self._traces: dict[Any, Trace | None] = {}
+        self._layers = [*model.get_submodule("model").children()][:-1]
         self._workspaces = WorkspacePool()
-        self._known = KnownLayers([model], is_private=True)
+        self._known = KnownLayers(self._layers, is_private=True)
 
     def trace_for(self, x: Tensor) -> Trace | None:
         """None if the model's code must run."""
         if not self._known.is_current():
-            self._known, self._traces = KnownLayers([self._model], is_private=True), {}
+            self._known, self._traces = KnownLayers(self._layers, is_private=True), {}
         key = x.shape, x.stride()
         if self._known.are_known and key not in self._traces:
             traces = {} if len(self._traces) >= _MOST_SHAPES else self._traces

@@ -111,7 +111,9 @@ class Frozen:
         check_feature_map("x", x)
         if x.device != self.device:
             raise ValueError(f"x is on {x.device}, but the model was frozen on {self.device}")
-        return self.dtype in KERNEL_DTYPES and entry.can_record(x)
+        last = head.last_head(self._model)  # a class may have been patched since the snapshot
+        is_unchanged = last is not None and head.obstacle(last) is None
+        return self.dtype in KERNEL_DTYPES and entry.can_record(x) and is_unchanged
 
     def _run_model(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(self.device.type, enabled=False), torch.no_grad():

@@ -18,19 +18,37 @@ from torch.compiler import is_dynamo_compiling
 
 from ..capture import entry, recorder
 from ..capture.tape import Bookmark
-from ..capture.wrapping import Function, forward_of, hook_tables
+from ..capture.torch_patches import is_torchs
+from ..capture.wrapping import Function, forward_of, hook_tables, original
 from ..families.yolov5 import head, is_stateless
 from ..runtime.dispatch import has_user_modes
 from ..runtime.torch_compat import own_buffers, own_modules, own_parameters
 
 _MOST_BOOKMARKS = 64
+_CALL_METHODS = "__call__", "_call_impl", "__getattr__", "__getattribute__"
 
 
-def _is_known(module: nn.Module) -> bool:
-    if type(module).__module__.startswith("torch.nn.modules."):
-        is_unpatched = type(module).forward.__module__.startswith("torch.nn.modules.")
-        return is_unpatched and "forward" not in vars(module) and not isinstance(module, nn.SyncBatchNorm)
+def _is_torchs_class(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nn.modules.")
+
+
+def _is_plain_class(kind: type) -> bool:
+    """Whether calling an instance runs no code but PyTorch's own and its `forward`."""
+    members = {name: original(value) if callable(value) else value for name, value in vars(kind).items()}
+    if _is_torchs_class(kind):
+        return kind is not nn.SyncBatchNorm and all(map(is_torchs, members.values()))
+    is_overridden = any(name in members and not is_torchs(members[name]) for name in _CALL_METHODS)
+    return not is_overridden and not any(isinstance(value, property) for value in members.values())
+
+
+def _has_known_forward(module: nn.Module) -> bool:
+    if _is_torchs_class(type(module)):
+        return "forward" not in vars(module)
     return forward_of(module) is not None and is_stateless(module)
+
+
+def _has_own_methods(module: nn.Module) -> bool:
+    return any(callable(value) for name, value in vars(module).items() if name != "forward")
 
 
 class KnownLayers:
@@ -51,7 +69,12 @@ class KnownLayers:
             self._tables += [table.values() for table in tables]
             self._tables += [value for value in vars(module).values() if type(value) is list]
         self._contents = self._current_contents()
-        self.are_known = not any(self._hooks) and all(map(_is_known, modules))
+        self.are_known = (
+            not any(self._hooks)
+            and not any(map(_has_own_methods, modules))
+            and all(map(_is_plain_class, kinds))
+            and all(map(_has_known_forward, modules))
+        )
         self.tensor_ids = {id(x) for layer in layers for x in (*layer.parameters(), *layer.buffers())}
         self.bookmarks: dict[Hashable, Bookmark | None] = {}
 
@@ -61,7 +84,7 @@ class KnownLayers:
     def is_current(self) -> bool:
         contents = self._current_contents()
         is_same = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
-        return is_same and (not self.are_known or all(map(_is_known, self._samples)))
+        return is_same and (not self.are_known or all(map(_has_known_forward, self._samples)))
 
 
 def call_forward(forward: Function, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
