@@ -50,9 +50,13 @@ class CompilerPool:
     def compile(self, variants: Collection["Variant"]) -> None:
         """Compiles them before anything that waits in the background, and shows progress meanwhile."""
         missing = self._missing(variants)
+        self._collect()
         if self._server or len(missing) >= _FEWEST_FOR_A_SERVER:
             self._submit(missing, is_urgent=True)
             self._wait_for({variant.digest for variant in missing})
+        elif missing:  # the cache is cold, so more will follow, and the server can start up meanwhile
+            with self._lock, contextlib.suppress(OSError):
+                self._server = self._server or self._start_server()
 
     def compile_in_background(self, variants: Collection["Variant"]) -> None:
         missing = [variant for variant in self._missing(variants) if variant.digest not in self._pending]
