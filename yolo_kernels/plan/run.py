@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..runtime.torch_compat import is_checkpointing
 from .autograd import train
 from .bind import BoundPlan
 from .fusion import fuse_residuals, shared_buffers
@@ -22,7 +23,9 @@ def run(bound: BoundPlan, inputs: Sequence[Tensor], recompute: bool = False) -> 
     With `recompute`, nothing is saved that can be computed again from the convolutions' results.
     """
     schedule = bound.schedule
-    if (prepared := (precompile, torch.is_grad_enabled())) not in schedule.cache:
+    # Both of `checkpoint`'s runs must save the same tensors, though the tuner may choose anew between them.
+    recompute = recompute or (schedule.device.type == "cuda" and is_checkpointing())
+    if (prepared := (precompile, torch.is_grad_enabled(), recompute)) not in schedule.cache:
         precompile(run, bound, inputs, recompute)
         schedule.cache[prepared] = True
     if schedule.takes_statistics or (schedule.learned and torch.is_grad_enabled()):
