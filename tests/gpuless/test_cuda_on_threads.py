@@ -11,26 +11,36 @@ from yolo_kernels.ops.detection_loss import kernel_settings
 from yolo_kernels.runtime import target_checks
 
 
-def counted(step):
-    """The launches of a second call, which may run no operator that computes anything."""
+def counted(step, copies=0):
+    """The launches of a second call, which may run no operator but these copies.
+
+    One `_foreach_copy_` keeps the targets, anchors and balance, for a backward pass through the reference.
+    """
     with running_on("emulated"):
         step()
         before = emulation.launches()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             step()
-    operators = {event.name for event in profile.events() if event.name.startswith("aten::")}
-    assert {name for name in operators if "empty" not in name} <= {"aten::detach", "aten::to"}
+    operators = [
+        event.name
+        for event in profile.events()
+        if event.name.startswith("aten::")
+        and not (event.cpu_parent and event.cpu_parent.name.startswith("aten::"))
+    ]
+    working = [name for name in operators if "empty" not in name and name not in ("aten::detach", "aten::to")]
+    assert sorted(working) == ["aten::_foreach_copy_", *["aten::copy_"] * copies]
+    assert not any(event.name == "aten::_to_copy" for event in profile.events())
     return emulation.launches() - before
 
 
-def test_the_loss_takes_seven_launches_and_no_other_operator():
+def test_the_loss_takes_seven_launches_and_two_copies_of_an_adapting_balance():
     loss = ComputeLoss(models.build("yolov5n", nc=3), autobalance=True)
     levels = [torch.randn(2, 3, size, size, 8, requires_grad=True) for size in (8, 4, 2)]
     targets, one = random_targets(10, 2, 3), torch.ones(1)
-    assert counted(lambda: torch.autograd.grad(loss(levels, targets)[0], levels, one)) == 7
+    assert counted(lambda: torch.autograd.grad(loss(levels, targets)[0], levels, one), copies=2) == 7
 
 
-def test_the_head_and_the_loss_take_ten_launches_and_no_other_operator():
+def test_the_head_and_the_loss_take_ten_launches():
     head = [
         [torch.randn(shape, requires_grad=True) for _ in range(2)]
         for shape in ((2, 8, 4, 4), (8, 8, 1, 1), (8,))
