@@ -55,7 +55,7 @@ class Video:
         self.frame_rate = stream.average_rate or stream.guessed_rate or _DEFAULT_FRAME_RATE
         self.time_base: Fraction = stream.time_base or _FINEST_TIME_BASE
         self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
-        self.seconds = self._declared_seconds()
+        self.seconds: Fraction = self._declared_seconds()
         self._reached, self._damaged = Fraction(0), 0
 
     def _declared_seconds(self) -> Fraction:
@@ -102,7 +102,7 @@ class Video:
         if count == 0:
             raise UnreadableError(self.path, _NO_FRAME)
         # Time tells whether frames are missing. Their count does not, if the rate varies or it was trimmed.
-        slack = 2 * longest_step + min(self.seconds / 10, 1)
+        slack = 2 * longest_step + min(self.seconds / 10, Fraction(1))
         if max(self._reached, time) < self.seconds - slack:
             lengths = f"{float(time + duration):.1f} of its {float(self.seconds):.1f} seconds"
             raise UnreadableError(self.path, f"it is cut short, and ends after {lengths}")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import ComputeLoss, graphed, models, patch
 from ..data.batches import TrainingBatches
+from ..runtime.torch_compat import foreach_lerp_
 from . import distributed
 
 PRECISIONS = {"off": None, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -105,7 +106,7 @@ class Trainer:
         self.optimizer.zero_grad()
         self.updates, self._pending = self.updates + 1, 0
         decay = _AVERAGE_DECAY * (1 - math.exp(-self.updates / _AVERAGE_RAMP))
-        torch._foreach_lerp_(self._averaged, self._current, 1 - decay)
+        foreach_lerp_(self._averaged, self._current, 1 - decay)
 
     def has_diverged(self) -> bool:
         return not all(tensor.isfinite().all() for tensor in self._averaged)
