@@ -238,3 +238,22 @@ def test_a_trunk_that_two_heads_share_runs_backward_only_once():
     fine.sum().backward()
     with pytest.raises(RuntimeError, match="second time"):
         coarse.sum().backward()
+
+
+def test_a_branch_that_is_sliced_away_gets_zeros_and_one_that_is_never_read_gets_none():
+    net = Network()
+    x = net.input(8)
+    kept, sliced, _ = (net.conv(x, 8) for _ in range(3))
+    compare(net.finish(net.slice(net.cat(kept, sliced), 0, 8)), lambda function, *own: function(*own))
+
+
+def test_the_input_of_a_frozen_convolution_may_be_changed_before_backward():
+    def use(function, inputs, state):
+        x = inputs[0].detach().contiguous(memory_format=torch.channels_last)
+        outputs = function([x], state)
+        x.zero_()
+        return outputs
+
+    net = Network()
+    net.finish(net.conv(net.input(8), 8)).state["0.kernel"].requires_grad_(False)
+    compare(net, use)

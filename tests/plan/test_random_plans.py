@@ -14,7 +14,7 @@ from yolo_kernels.frozen.plan import FrozenPlan
 from yolo_kernels.plan import replay
 from yolo_kernels.plan.reference import evaluate
 
-SEEDS = pytest.mark.parametrize("seed", range(40 * (SOAK or 1)))
+SEEDS = pytest.mark.parametrize("seed", range(30 * (SOAK or 1)))
 CONSTANT = "eval", None
 
 

@@ -7,7 +7,7 @@ weight and compares every bit on every call, which is about eight times as fast 
 
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from .arenas import WeightArena
 class _Entry(NamedTuple):
     bits: Tensor | None
     """A copy of the weight. None until its second use, so that a temporary weight is never copied."""
-    packed: dict[Hashable, Tensor]
+    packed: dict[tuple[Any, ...], Tensor]
 
 
 # An entry lasts as long as the weight's memory does. Its key within that is the weight's offset and shape.

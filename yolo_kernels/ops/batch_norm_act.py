@@ -135,7 +135,7 @@ def run_backward(
     """The gradients of `x`, the weight and the bias. `args` holds the statistics that were used."""
     grad_x = empty_map(x, x.shape[1], suggests_channels_last(x)) if needs_x else None
     reduces = needs_sums or (args.training and needs_x)
-    grad_weight, grad_bias = sums = empty_sums(x) if reduces else (None, None)
+    grad_weight, grad_bias = empty_sums(x) if reduces else (None, None)
     if kernels is None or not (reduces or needs_x):
         return grad_x, grad_weight, grad_bias
     channels_last, count = _runs_channels_last(x), values_per_channel(x)
@@ -143,16 +143,18 @@ def run_backward(
     norm = args.for_kernels(args.weight, args.bias, args.running_mean, args.running_var)
     if total is None or grad_weight is None or grad_bias is None:
         divisor = count if args.training else 0
-        kernels.batch_norm_backward(*maps, grad_x, channels_last, norm, reduces, *sums, divisor)
+        kernels.batch_norm_backward(
+            *maps, grad_x, channels_last, norm, reduces, grad_weight, grad_bias, divisor
+        )
         return grad_x, grad_weight, grad_bias
     if count:
         kernels.batch_norm_backward(*maps, None, channels_last, norm, True, grad_weight, grad_bias, 0)
     else:
         foreach_zero_([grad_weight, grad_bias])
     if needs_x:
-        terms = finish_sums(args, grad_weight, grad_bias, count, total)
+        first, second, divisor = finish_sums(args, grad_weight, grad_bias, count, total)
         if count:
-            kernels.batch_norm_backward(*maps, grad_x, channels_last, norm, False, *terms)
+            kernels.batch_norm_backward(*maps, grad_x, channels_last, norm, False, first, second, divisor)
     return grad_x, grad_weight, grad_bias
 
 

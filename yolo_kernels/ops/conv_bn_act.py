@@ -59,7 +59,7 @@ def conv_bn_act(
         padding = tuple((d * (k - 1) + 1) // 2 for k, d in zip(conv_weight.shape[2:], steps, strict=True))
     settings = training, momentum, eps, act, negative_slope, residual, num_batches_tracked, process_group
     args = NormActArgs(running_mean, running_var, weight, bias, *settings)
-    convolution = stride, padding, dilation, groups
+    convolution: Any = stride, padding, dilation, groups
     if _gains_by_plan(x, conv_weight, groups) and (geometry := geometry_of(conv_weight, convolution)):
         out = _run_as_plan(x, conv_weight, geometry, args)
         if out is not None:

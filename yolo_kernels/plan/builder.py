@@ -28,6 +28,14 @@ class Value(NamedTuple):
         """The channels at which the sources begin and end."""
         return itertools.accumulate((source.channels for source in self.sources), initial=0)
 
+    def narrow(self, start: int, stop: int) -> "Value":
+        sources = []
+        for source, edge in zip(self.sources, self.edges(), strict=False):
+            first, last = max(start - edge, 0), min(stop - edge, source.channels)
+            if first < last:
+                sources.append(source._replace(start=source.start + first, stop=source.start + last))
+        return Value(tuple(sources))
+
 
 class Builder:
     def __init__(self) -> None:
@@ -35,6 +43,7 @@ class Builder:
         self._channels: list[int] = []
         self._inputs: list[int] = []  # their places among the steps
         self._params = 0
+        self._joined: dict[Value, Value] = {}
         self._unmerged: dict[tuple[Value, Geometry], tuple[int, Convolve]] = {}
 
     def input(self, channels: int) -> Value:
@@ -73,7 +82,7 @@ class Builder:
         ]
         sums = []
         for start, stop in itertools.pairwise(sorted({edge for x in terms for edge in x.edges()})):
-            sources = sorted(self.channels(x, start, stop).sources[0] for x in terms)
+            sources = sorted(x.narrow(start, stop).sources[0] for x in terms)
             sums.append(self.append(Add(tuple(sources), self.new_tensor(stop - start))))
         return self.concatenate(sums)
 
@@ -91,16 +100,17 @@ class Builder:
             sources.append(source)
         return Value(tuple(sources))
 
-    @staticmethod
-    def channels(x: Value, start: int, stop: int) -> Value:
+    def channels(self, x: Value, start: int, stop: int) -> Value:
+        """A slice. One that leaves out a whole part of a concatenation has the concatenation written out.
+
+        That part's weights then get a gradient of zeros, as in PyTorch, and not None.
+        """
         if not 0 <= start < stop <= x.channels:
             raise ValueError(f"channels {start} to {stop} are no range within {x.channels}")
-        sources = []
-        for source, edge in zip(x.sources, x.edges(), strict=False):
-            first, last = max(start - edge, 0), min(stop - edge, source.channels)
-            if first < last:
-                sources.append(source._replace(start=source.start + first, stop=source.start + last))
-        return Value(tuple(sources))
+        part = x.narrow(start, stop)
+        if {source.tensor_id for source in x.sources} > {source.tensor_id for source in part.sources}:
+            return self._written_out(x).narrow(start, stop)
+        return part
 
     @staticmethod
     def upsample(x: Value, scale: int) -> Value:
@@ -133,7 +143,9 @@ class Builder:
         return Value((Source(step.outputs[0], 0, self._channels[step.outputs[0]]),))
 
     def _written_out(self, x: Value) -> Value:
-        return self.append(Join(x.sources, self.new_tensor(x.channels)))
+        if x not in self._joined:
+            self._joined[x] = self.append(Join(x.sources, self.new_tensor(x.channels)))
+        return self._joined[x]
 
     def _next_param(self) -> tuple[int]:
         self._params += 1

@@ -21,7 +21,7 @@ class Pass:
     """
 
     def __init__(self, bound: BoundPlan, tensors: dict[Key, Tensor], needs: Collection[int] = ()) -> None:
-        self.plan, self.params, self.schedule = bound.plan, bound.params, bound.schedule
+        self.bound, self.plan, self.params, self.schedule = bound, bound.plan, bound.params, bound.schedule
         self.kernels, self.tensors, self.needs = bound.schedule.kernels, tensors, needs
 
     def result(self, step: Step) -> Tensor:

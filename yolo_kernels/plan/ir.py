@@ -7,7 +7,7 @@ neck's `cat([upsample(a), b])` is the two sources `(a, scale 2), (b, scale 1)`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -116,8 +116,11 @@ class Step:
         """What `backward` needs: tensors by their keys, and the plan's tensors that it reads as operands."""
         return (), ()
 
-    def stock_saves_input(self, params: Params) -> bool:
-        """Whether PyTorch's own operator keeps its input for backward, so that no caller can change it."""
+    def stock_saves_input(self, bound: BoundPlan, needs: Collection[int]) -> bool:
+        """Whether PyTorch's own operator keeps its input for backward, so that no caller can change it.
+
+        It is asked only of a step with an output in `needs`, the tensors that need gradients.
+        """
         return False
 
     # The other ways to run.

@@ -141,7 +141,5 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
         )
         reads = [tensor_id for step in steps for tensor_id in step.reads]
         keeps.update(saves, _operand_keys(plan, reads, False), (("activated", own) for own in reads))
-    private = [
-        step for step in plan.inputs if needs and not is_saved_by_stock(plan, bound.params, step, needs)
-    ]
+    private = [step for step in plan.inputs if needs and not is_saved_by_stock(bound, step, needs)]
     return Training(links[::-1], needs, learned, private, sum(step in chains for step in plan.outputs))

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -134,7 +134,7 @@ class NativeBuilder(Pass):
             if self.views[source.tensor_id] != part:
                 self.elementwise(self.views[source.tensor_id], part, source.scale)
 
-    def joined(self, step: Step) -> MapView:
+    def concatenated(self, step: Step) -> MapView:
         """The step's sources as one view."""
         first, scale = self.views[step.sources[0].tensor_id], step.sources[0].scale
         if len(step.sources) == scale == 1:
@@ -191,7 +191,9 @@ class NativeBuilder(Pass):
                 groups = range(start // rows, (stop - 1) // rows + 1)
                 own = _narrowed(sources, groups.start * columns, groups.stop * columns)
                 within = slice(start - first, stop - first)
-                vectors = {name: x[within] for name, x in norm._asdict().items() if isinstance(x, Tensor)}
+                vectors: dict[str, Any] = {
+                    name: x[within] for name, x in norm._asdict().items() if isinstance(x, Tensor)
+                }
                 result = out.narrow(within.start, within.stop), norm._replace(**vectors)
                 added = residual and residual.narrow(start, stop)
                 self.convolve(own, weight[start:stop], geometry._replace(groups=len(groups)), [result], added)

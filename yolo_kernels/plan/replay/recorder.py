@@ -175,7 +175,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
         if not isinstance(tree, (list, tuple)):
             return self._variable(tree) if isinstance(tree, Tensor) else tree
         items = map(self._symbolic, tree)
-        return tuple.__new__(type(tree), items) if is_record(tree) else tuple(items)
+        kind: Any = type(tree) if is_record(tree) else tuple
+        return tuple.__new__(kind, items)
 
     def _symbolic_values(self, named: dict[Any, Any]) -> dict[Any, Any]:
         return {name: self._symbolic(value) for name, value in named.items()}

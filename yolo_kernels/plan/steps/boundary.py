@@ -26,15 +26,15 @@ from ..reference import Reference
 from .join import Join
 
 
-def is_saved_by_stock(plan: Plan, params: Params, step: Step, needs: Collection[int]) -> bool:
+def is_saved_by_stock(bound: BoundPlan, step: Step, needs: Collection[int]) -> bool:
     """Whether PyTorch too would save the step's result, or a view of it, for the backward pass."""
     return any(
-        reader.stock_saves_input(params)
-        and any(own in needs for own in reader.outputs)
+        any(own in needs for own in reader.outputs)
+        and reader.stock_saves_input(bound, needs)
         and reader.reads == step.outputs[position : position + len(reader.reads)]
         and all(source.scale == 1 for source in reader.sources)
         for position, output in enumerate(step.outputs)
-        for reader in plan.readers[output]
+        for reader in bound.plan.readers[output]
     )
 
 
@@ -108,12 +108,7 @@ class Output(Join):
         producer, readers = run.plan.producers[tensor_id], run.plan.readers[tensor_id]
         is_shared = any(x is run.tensors.get(key) for key in (producer.result, ("activated", tensor_id)))
         is_read = any(reader not in run.plan.outputs for reader in readers)
-        if (
-            run.needs
-            and is_shared
-            and is_read
-            and not is_saved_by_stock(run.plan, run.params, producer, run.needs)
-        ):
+        if run.needs and is_shared and is_read and not is_saved_by_stock(run.bound, producer, run.needs):
             x = maps.copied(x)
         run.tensors[self.result] = x
 

@@ -1,6 +1,6 @@
 """A convolution with its bias, BatchNorm and activation."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -57,8 +57,12 @@ class Convolve(NormActStep):
         self.check_entries(size, plan, params, inputs[0].device)
         return size
 
-    def stock_saves_input(self, params: Params) -> bool:
-        return True
+    def stock_saves_input(self, bound: BoundPlan, needs: Collection[int]) -> bool:
+        params = {param for param, output in zip(self.params, self.outputs, strict=True) if output in needs}
+        is_learned = any(
+            (name, own) in bound.schedule.learned for name in ("weight", "bias") for own in params
+        )
+        return is_learned or any(tensor_id in needs for tensor_id in self.reads)
 
     def _backend(self, run: Pass, is_backward: bool = False, needs_dgrad: bool = False) -> ConvBackend:
         inputs, outputs = sum(source.channels for source in self.sources), run.plan.widths(self.outputs)
@@ -183,14 +187,23 @@ class Convolve(NormActStep):
             backend.convolve(operands, weight, self.geometry, results)
 
     def reference(self, run: Reference) -> list[Tensor]:
-        x, (_, *settings), widths = run.joined(self), self.geometry, self.entry_widths(run.plan)
+        x, widths = run.joined(self), self.entry_widths(run.plan)
+        _, stride, padding, dilation, groups = self.geometry
         weights = self._weights(run)
         if len(weights) < len(widths):
             weights = [*weights[0].split(widths)]
         results: list[Tensor] = []
         for (param, outputs), weight in zip(self.entries.items(), weights, strict=True):
             bias = run.tensors.get(("bias", param))
-            y = F.conv2d(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), *settings)
+            y = F.conv2d(
+                x,
+                weight.to(x.dtype),
+                None if bias is None else bias.to(x.dtype),
+                stride,
+                padding,
+                dilation,
+                groups,
+            )
             results += run.pieces(outputs, self.reference_norm_act(run, param, y))
         return results
 

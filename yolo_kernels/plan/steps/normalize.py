@@ -1,6 +1,6 @@
 """A BatchNorm, an activation or both, with no convolution before them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -39,8 +39,8 @@ class Normalize(NormActStep):
     def saves(self, bound: BoundPlan, recompute: bool) -> tuple[Iterable[Key], Iterable[int]]:
         return self.norm_keys(), self.outputs
 
-    def stock_saves_input(self, params: Params) -> bool:
-        args = norm_act_of(params[self.params[0]])
+    def stock_saves_input(self, bound: BoundPlan, needs: Collection[int]) -> bool:
+        args = norm_act_of(bound.params[self.params[0]])
         return args.normalizes or args.act not in ("none", "relu")
 
     def backward(self, run: Backward) -> None:
@@ -60,7 +60,7 @@ class Normalize(NormActStep):
         return self.reference_norm_act(run, self.params[0], run.joined(self))
 
     def emit(self, native: NativeBuilder) -> bool:
-        pieces = native.joined(self).split(native.plan.widths(self.outputs))
+        pieces = native.concatenated(self).split(native.plan.widths(self.outputs))
         for output, piece in zip(self.outputs, pieces, strict=True):
             native.elementwise(piece, native.destination([output]), norm=self.norm(native, output))
         return True

@@ -1,6 +1,6 @@
 """A feature map and its max-pools of stride 1, concatenated, as in SPP and SPPF."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -47,7 +47,7 @@ class Pool(Step):
     def saves(self, bound: BoundPlan, recompute: bool) -> tuple[Iterable[Key], Iterable[int]]:
         return [("positions", self.outputs[0])], ()
 
-    def stock_saves_input(self, params: Params) -> bool:
+    def stock_saves_input(self, bound: BoundPlan, needs: Collection[int]) -> bool:
         return True
 
     def backward(self, run: Backward) -> None:
@@ -61,6 +61,6 @@ class Pool(Step):
         return reference.pool(run.joined(self), self.sizes, self.chained)
 
     def emit(self, native: NativeBuilder) -> bool:
-        x, out = native.joined(self), native.destination(self.outputs)
+        x, out = native.concatenated(self), native.destination(self.outputs)
         native.steps.append(PoolStep(native.use(x), native.use(out), self.sizes, self.chained))
         return True
