@@ -44,6 +44,7 @@ class Network:
 
     def __init__(self):
         self.builder, self.state, self.input_nodes = Builder(), {}, []
+        self.process_group = None
         self._entries: list[Callable[[dict], Any]] = []
         self._rules: list[Callable[[list, list, dict], torch.Tensor]] = []
 
@@ -78,7 +79,7 @@ class Network:
 
         def arguments(state):
             vectors = {own: state.get(f"{name}.{own}") for own in VECTORS}
-            return NormActArgs(**vectors, **settings, negative_slope=0.2)
+            return NormActArgs(**vectors, **settings, negative_slope=0.2, process_group=self.process_group)
 
         return name, plain, arguments
 

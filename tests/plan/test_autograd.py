@@ -2,13 +2,15 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
-from tests.plan.networks import Network, assert_matches, c3, loss_of, outcome, pyramid
+from tests.plan.networks import Network, assert_matches, c2f, c3, loss_of, outcome, pyramid
 from tests.support.backends import cpu_calls
 from tests.support.tensors import assert_same_bits
 
@@ -257,3 +259,18 @@ def test_the_input_of_a_frozen_convolution_may_be_changed_before_backward():
     net = Network()
     net.finish(net.conv(net.input(8), 8)).state["0.kernel"].requires_grad_(False)
     compare(net, use)
+
+
+def test_sync_batch_norm_takes_one_collective_for_each_layer_and_direction(tmp_path, monkeypatch):
+    """With one rank it equals BatchNorm. Slicing a layer must not change the collectives."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", (tmp_path / "rendezvous").as_uri(), world_size=1, rank=0)
+    try:
+        net = Network()
+        net.finish(net.normalize(c2f(net, net.input(8), 16, bias=True))).process_group = dist.group.WORLD
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            for _ in range(4):
+                compare(net, lambda function, *own: function(*own))
+        assert all_reduce.call_count == 4 * 5 * 2
+    finally:
+        dist.destroy_process_group()

@@ -32,7 +32,7 @@ DIRECT = 0  # the algorithm that takes any kernel size and stride
 
 _WINOGRAD_BACKWARD = Geometry((3, 3), (1, 1), (1, 1)), Geometry((3, 3), (2, 2), (1, 1))
 _STEM = Geometry((6, 6), (2, 2), (2, 2))
-_MOST_STEM_INPUTS = 8
+_MOST_STEM_INPUTS, _MOST_IMAGE_INPUTS = 8, 4  # for wgrad alone: with that geometry, and with any other
 _MOST_CACHED_PIXELS = 8192  # with more, packing is under 5% of the work, and not worth a cache's memory
 
 
@@ -83,7 +83,8 @@ class CpuConv:
             return is_depthwise and not (problem.is_backward and problem.upsamples)
         if not problem.is_backward or geometry == POINTWISE:
             return True
-        is_stem = geometry == _STEM and problem.inputs <= _MOST_STEM_INPUTS and not problem.needs_dgrad
+        most_inputs = _MOST_STEM_INPUTS if geometry == _STEM else _MOST_IMAGE_INPUTS
+        is_stem = problem.inputs <= most_inputs and not problem.needs_dgrad
         return (geometry in _WINOGRAD_BACKWARD or is_stem) and not problem.upsamples
 
     def packed(
