@@ -31,7 +31,6 @@ def train(rank, device, options):
     weights = nn.utils.parameters_to_vector(twins.graphed.model.parameters()).detach().cpu()
     dist.all_reduce(total := weights.clone())
     assert_agree(total, 2 * weights)
-    return twins
 
 
 def run_rank(rank, rendezvous, backend):
@@ -40,9 +39,9 @@ def run_rank(rank, rendezvous, backend):
     dist.init_process_group("gloo", rendezvous, world_size=2, rank=rank)
     with graphs_on(backend) as graphs:
         for options in OPTIONS:
-            twins = train(rank, graphs.device, options)
-        for learner in twins.both:
-            nn.SyncBatchNorm.convert_sync_batchnorm(learner.model)
+            train(rank, graphs.device, options)
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(small_detector(graphs.device))
+        twins = Twins(model)
         assert twins.steps(2) == [False, False]
         assert "SyncBatchNorm" in twins.graphed.forward.obstacle
     dist.destroy_process_group()

@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import yolo_kernels as yk
 from tests import stub_gpu
+from tests.support.twins import batch, small_detector
 from yolo_kernels.cuda_graphs import recording
 from yolo_kernels.cuda_graphs.cache import GraphCache
 from yolo_kernels.runtime import fallback
@@ -227,3 +229,19 @@ def test_a_compiled_function_is_not_compiled_inside_a_capture(precision):
             cache(function, [torch.empty(8, device="cuda")], [], function, 0)
     assert cache.obstacle is None and not any(in_capture)
     assert precision or len(in_capture) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}, {"gradient_as_bucket_view": True}])
+def test_ddp_whose_accumulators_belong_to_another_stream(tmp_path, monkeypatch, options):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        model = small_detector("cuda")
+        step = yk.graphed(nn.parallel.DistributedDataParallel(model, **options), yk.ComputeLoss(model))
+        with yk.ops.use_convolutions("cudnn"):
+            for _ in range(4):
+                with stub_gpu.counting() as counts:
+                    step(*batch("cuda"))[0].backward()
+        assert (step.obstacle, counts.replays, counts.captures) == (None, 2, 0)
+    finally:
+        torch.distributed.destroy_process_group()

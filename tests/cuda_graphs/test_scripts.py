@@ -75,7 +75,7 @@ def test_a_patched_models_inference_follows_its_weights(graphs, monkeypatch):
 def test_a_frozen_model_goes_from_image_to_boxes_in_one_replay_unless_it_has_hooks(is_hooked):
     model, calls = yk.models.build("yolov5n").cuda().half(), []
     if is_hooked:
-        model.model[9].register_forward_hook(lambda *args: calls.append(args[2].sum()))
+        model.model[9].register_forward_hook(lambda *args: calls.append(args[2].sum().item()))
     frozen, images = yk.freeze(model), torch.empty(1, 3, 64, 64, device="cuda").half()
     with yk.ops.use_convolutions("cudnn"):
         for _ in range(6):
@@ -83,5 +83,5 @@ def test_a_frozen_model_goes_from_image_to_boxes_in_one_replay_unless_it_has_hoo
         calls.clear()
         with stub_gpu.counting() as counts:
             frozen.detect(images)
-    assert (counts.replays, len(calls), counts.waits) == (1 + is_hooked, is_hooked, 1)
+    assert (counts.replays, len(calls), counts.waits) == (1 + is_hooked, is_hooked, 1 + is_hooked)
     assert counts.launches < (20 if is_hooked else 8)

@@ -1,5 +1,6 @@
 """Stand-ins for the operators of torch that call cuDNN or cuBLAS, or whose values decide a check."""
 
+import ctypes
 import functools
 import sys
 import traceback
@@ -91,6 +92,22 @@ def _true(shape, like):
     return result
 
 
+def _maximum(x):
+    """Programs read a model's largest stride this way, so it is really computed for a few values."""
+    _launch(b"max")
+    result = _empty((), x)
+    if (
+        x.dim() == 1
+        and 0 < len(x) <= 16
+        and x.is_contiguous()
+        and not torch.cuda.is_current_stream_capturing()
+    ):
+        value = torch.frombuffer(bytearray(ctypes.string_at(x.data_ptr(), x.nbytes)), dtype=x.dtype).max()
+        runtime().stub_set_bytes(result.data_ptr(), 0, result.nbytes)  # so that the stub forgets it later
+        ctypes.memmove(result.data_ptr(), value.data_ptr(), result.nbytes)
+    return result
+
+
 def _first_only(mask):
     """Were a mask to select nothing, losses would skip most of their work, and validation find no labels.
 
@@ -128,6 +145,7 @@ def install():
         **dict.fromkeys(["addmm", "baddbmm"], lambda _, a, b, **__: _multiply(a, b)),
         **dict.fromkeys(["mm.out", "bmm.out", "addmm.out"], _multiply_into),
         "nonzero": _first_only,
+        "max": _maximum,
         "all": lambda x: _true((), x),
         "isfinite": lambda x: _true(x.shape, x),
     }

@@ -30,49 +30,46 @@ def on_stub(data, tmp_path, monkeypatch):
 
 
 def test_upstreams_train(on_stub, upstream, tmp_path):
-    options = "train --data few.yaml --weights yolov5n.pt --img 128 --batch-size 2 --epochs 2"
-    output, counts = on_stub([*RUN, SCRIPT], f"{options} --workers 1 --noplots --noautoanchor --project runs")
-    print(output)
-    assert counts["replays"] >= 2 * 5  # of 8 steps
+    options = "train --data few.yaml --cfg yolov5s.yaml --weights yolov5n.pt --img 128 --batch-size 2"
+    options += " --epochs 2 --workers 1 --noplots --noautoanchor --project runs"
+    output, counts = on_stub([*RUN, SCRIPT], options)
+    assert "checks passed" in output and "CUDA graphs: replaying" in output
+    assert counts["replays"] >= 2 * 5, "of the eight steps, most are replayed"
+    assert counts["compiled"] < 100
     assert (tmp_path / "runs/exp/weights/last.pt").exists()
 
 
 def test_upstreams_val(on_stub, upstream):
-    options = (
-        "val --data all.yaml --weights yolov5n.pt --img 64 --batch-size 2 --half --workers 0 --project runs"
-    )
-    output, _ = on_stub([*RUN, SCRIPT], options)
-    print(output)
+    options = "val --data all.yaml --weights yolov5n.pt --img 64 --batch-size 2 --half --workers 0"
+    output, _ = on_stub([*RUN, SCRIPT], f"{options} --project runs")
     assert re.search(r"all +128 ", output)
 
 
 def test_upstreams_detect(on_stub, upstream):
-    output, _ = on_stub(
-        [*RUN, SCRIPT], "detect --source all/images --weights yolov5n.pt --img 64 --nosave --project runs"
-    )
-    print(output[-1500:])
-    assert "image 128/128" in output
+    options = "detect --source all/images --weights yolov5n.pt --img 64 --nosave --project runs"
+    output, counts = on_stub([*RUN, SCRIPT], options)
+    assert "128/128" in output and counts["replays"] > 100
 
 
-def test_our_train_and_val(on_stub, tmp_path):
-    options = "--data all.yaml --weights yolov5n.pt --img 64 --workers 0"
-    print(on_stub([PROGRAMS / "train.py"], f"{options} --batch-size 8 --epochs 1 --noplots --project runs"))
+def test_our_train(on_stub, tmp_path):
+    options = "--data few.yaml --weights yolov5n.pt --img 64 --workers 0 --batch-size 2 --epochs 3 --noval"
+    on_stub([PROGRAMS / "train.py"], f"{options} --noplots --project runs")
     assert (tmp_path / "runs/exp/weights/last.pt").exists()
-    print(on_stub([PROGRAMS / "val.py"], f"{options} --batch-size 2"))
+
+
+def test_our_val(on_stub):
+    options = "--data all.yaml --weights yolov5n.pt --img 64 --workers 0 --batch-size 2"
+    output, _ = on_stub([PROGRAMS / "val.py"], options)
+    assert "128 pictures" in output
 
 
 def test_our_detect(on_stub):
-    print(
-        on_stub(
-            ["-m", "yolo_kernels"], "detect --weights yolov5n.pt --source all/images --size 64 --no-pictures"
-        )
-    )
+    options = "detect --weights yolov5n.pt --source all/images --size 64 --half --no-pictures"
+    output, _ = on_stub(["-m", "yolo_kernels"], options)
+    assert "Pictures: 128" in output
 
 
 def test_the_frozen_benchmark(on_stub):
-    output, _ = on_stub(
-        ["-m", "yolo_kernels"],
-        "bench --op frozen --model yolov5n --size 64 --batch 1 --no-compile --seconds 0.05",
-    )
-    print(output)
+    options = "bench --op frozen --model yolov5n --size 64 --batch 1 --no-compile --seconds 0.05"
+    output, _ = on_stub(["-m", "yolo_kernels"], options)
     assert "CUDA graph" in output
