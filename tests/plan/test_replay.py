@@ -113,6 +113,20 @@ def test_a_launch_gets_the_addresses_of_views_unless_their_alignment_has_changed
     assert len(launch.addresses) == 6
 
 
+def test_temporaries_that_only_launches_use_share_one_allocation():
+    def launching(a, b):
+        first, second = empty_like(a), empty_like(b)
+        launch(first, (second[2:][1:], None))
+        launch(second, (first[1:], None))
+        return a
+
+    launch, function = Launch(), Counted(launching)
+    for _ in range(RECORDED + 1):
+        function(torch.rand(200), torch.rand(8))
+    first = launch.addresses[-2][0]
+    assert launch.addresses[-2:] == [(first, (first + 1024 + 12, None)), (first + 1024, (first + 4, None))]
+
+
 @pytest.mark.parametrize("norm", ["train", "eval"])
 def test_a_replayed_plan_sees_new_weights_and_inputs(monkeypatch, norm):
     net = pyramid(norm=norm, bias=True)

@@ -9,7 +9,8 @@ from .ir import Key, Plan, Step
 from .replay import Replayer
 from .steps import is_saved_by_stock
 
-_STEPS_PER_LINK = 6
+# Shorter links free memory sooner, and longer ones take less host time, which is what bounds a GPU.
+_STEPS_PER_LINK, _STEPS_PER_GPU_LINK = 6, 12
 
 
 @dataclass(eq=False)
@@ -75,11 +76,11 @@ def _chains(plan: Plan, needs: Collection[int]) -> dict[Step, Step]:
     return chains
 
 
-def _cut(plan: Plan, chains: dict[Step, Step]) -> Iterator[tuple[list[Step], Step | None]]:
+def _cut(plan: Plan, chains: dict[Step, Step], length: int) -> Iterator[tuple[list[Step], Step | None]]:
     steps: list[Step] = []
     chain: Step | None = None
     for step in plan.steps:
-        if len(steps) == _STEPS_PER_LINK or (chain and chains.get(step, chain) is not chain):
+        if len(steps) == length or (chain and chains.get(step, chain) is not chain):
             yield steps, chain
             steps, chain = [], None
         steps.append(step)
@@ -113,8 +114,9 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
             if own or not needs.isdisjoint(step.reads):
                 needs.add(output)
 
+    length = _STEPS_PER_LINK if schedule.device.type == "cpu" else _STEPS_PER_GPU_LINK
     chains, links, keeps = _chains(plan, needs), [], set[Key]()
-    for steps, chain in reversed([*_cut(plan, chains)]):
+    for steps, chain in reversed([*_cut(plan, chains, length)]):
         differentiable, step_saves = [step for step in steps if step in chains], {}
         for step in differentiable:
             keys, operands = step.saves(bound, recompute)

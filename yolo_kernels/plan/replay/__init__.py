@@ -51,7 +51,7 @@ class Replayer:
         made = recorder.record(function, given) if recorder else function(given)
         if provisional_calls() == provisional:
             if recorder and recorder.obstacle is None:
-                self._replays[signature] = generate(recorder)
+                self._replays[signature] = generate(recorder, self._device)
             elif len(self._settled_runs) < _MOST_SIGNATURES:
                 self._settled_runs[signature] = runs + 1
         return made

@@ -15,8 +15,10 @@ A view that only launches use is never made: it becomes an offset from its owner
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...runtime.torch_compat import raw_allocators
 from ..ir import Key
 from .recorder import Kind, Operation, Recorder, Variable, is_record, leaves
 
@@ -24,6 +26,7 @@ Replay = Callable[[dict[Key, Tensor], int], dict[Key, Tensor] | None]
 """It returns None, having done nothing, if an address is not aligned as it was for the compiled kernels."""
 
 _ALIGNMENT = 16
+_MOST_POOLED_BYTES, _POOLED_ALIGNMENT = 1 << 20, 512
 
 
 class _Writer:
@@ -41,7 +44,7 @@ class _Writer:
         return name
 
     def address(self, variable: Variable) -> str:
-        owner = variable.owner or variable
+        owner = variable.root
         self.addressed.add(owner)
         offset = variable.address - owner.address
         return f"{self.name(owner, 'p')} + {offset}" if offset else self.name(owner, "p")
@@ -67,18 +70,38 @@ class _Writer:
         return f"{self.name(results)} = {call}" if results else call
 
 
-def generate(recorder: Recorder) -> Replay:
+def _pool_scratch(recorder: Recorder, device: torch.device) -> list[Operation]:
+    """The operations, with one allocation for all the small tensors that only launches use."""
+    calls = (operation for operation in recorder.operations if operation.kind is Kind.CALL)
+    tensors = {own.root for operation in calls for own in operation.reads()}
+    tensors.update(own.root for own in recorder.outputs.values())
+    scratch, shifts, end = Variable(0), {}, 0
+    for variable, size in recorder.allocations.items():
+        if size <= _MOST_POOLED_BYTES and variable not in tensors:
+            shifts[variable] = end - variable.address
+            end += size + -size % _POOLED_ALIGNMENT
+    operations = [Operation(Kind.CALL, raw_allocators[device.type], ((end,), (1,), torch.uint8), {}, scratch)]
+    for operation in recorder.operations:
+        pooled = [own for own in leaves(operation.results, Variable) if own.root in shifts]
+        for own in pooled:
+            own.address, own.owner = own.address + shifts[own.root], scratch
+        if not pooled:
+            operations.append(operation)
+    return operations if shifts else recorder.operations
+
+
+def generate(recorder: Recorder, device: torch.device) -> Replay:
     """It goes through the operations backwards, and so meets each tensor first where it can be freed."""
     writer, live = _Writer(), set(recorder.outputs.values())
     returned = ", ".join(f"{key!r}: {writer.name(variable)}" for key, variable in recorder.outputs.items())
     lines = [f"return {{{returned}}}"]
-    for operation in reversed(recorder.operations):
+    for operation in reversed(_pool_scratch(recorder, device)):
         results = leaves(operation.results, Variable)
         if operation.kind is Kind.VIEW and live.isdisjoint(results):
             continue
-        read = leaves([operation.arguments, [*operation.keywords.values()]], Variable)
+        read = operation.reads()
         if operation.kind is Kind.LAUNCH:
-            read = [own.owner or own for own in read]
+            read = [own.root for own in read]
         if finished := [own for own in dict.fromkeys([*read, *results]) if own not in live]:
             lines.append(f"del {', '.join(map(writer.name, finished))}")
         live.update(read)

@@ -40,6 +40,10 @@ class Variable:
     owner: "Variable | None" = None
     """The tensor that it is a view of."""
 
+    @property
+    def root(self) -> "Variable":
+        return self.owner or self
+
 
 class Kind(enum.Enum):
     CALL = enum.auto()
@@ -56,6 +60,9 @@ class Operation:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any] = field(default_factory=dict)
     results: Variable | list[Variable | None] | None = None
+
+    def reads(self) -> list[Variable]:
+        return leaves([self.arguments, [*self.keywords.values()]], Variable)
 
 
 def is_record(value: Any) -> bool:
@@ -75,6 +82,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
         super().__init__()
         self.inputs: dict[Variable, Key] = {}
         self.operations: list[Operation] = []
+        self.allocations: dict[Variable, int] = {}
+        """Their sizes in bytes."""
         self.outputs: dict[Key, Variable] = {}
         self.obstacle: str | None = None
         """Why the recording cannot be replayed."""
@@ -115,6 +124,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
         with self._suspended():
             x = devices.allocate(shape, strides, dtype, device)
             self._note(raw_allocators[device.type], (shape, strides, dtype), {}, x)
+            self.allocations[self._variable(x)] = x.untyped_storage().nbytes()
         return x
 
     def launch(self, launch: Any, pointers: tuple[Any, ...]) -> None:
@@ -151,7 +161,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
             if x is None or any(x is own for own in read):  # an in-place call returns its argument
                 return None
             owner = owners.get(x.untyped_storage().data_ptr())
-            return self._define(x, owner and (owner.owner or owner))
+            return self._define(x, owner and owner.root)
 
         is_list = isinstance(result, list | tuple)
         defined = [*map(define, result if is_list else [result])]
