@@ -36,7 +36,8 @@ class Inference(NamedTuple):
     def run(self, kernels: TritonConvKernels, candidate: Candidate) -> Tensor | None:
         if candidate is None:
             return AtenConv(kernels).convolve(*self)
-        return kernels.convolve(*self, candidate)
+        kernels.convolve(*self, candidate)
+        return None
 
     def strategies(self, kernels: TritonConvKernels) -> Sequence[Strategy]:
         return kernels.forward_strategies(self.operands, self.weight, self.geometry)
@@ -54,7 +55,7 @@ class Inference(NamedTuple):
         """The same call, but writing to new memory."""
         return self._replace(results=[result._replace(out=alike(result.out)) for result in self.results])
 
-    def outputs(self, returned: None) -> list[Tensor | None]:
+    def outputs(self, returned: Tensor | None) -> list[Tensor | None]:
         """Everything that `run` computed."""
         return [result.out for result in self.results]
 

@@ -90,7 +90,7 @@ class Tuner:
 
     def __init__(self, timer: Timer | None) -> None:
         self.timer = timer
-        self._by_shape: dict[Hashable, Choice] = {}
+        self._by_shape: dict[tuple[object, ...], Choice] = {}
         self._kinds: dict[tuple[str, torch.device], _Kind] = {}
         self._lock = threading.Lock()
 
