@@ -161,6 +161,8 @@ def test_trials_leave_no_trace(method):
         )
     )
     assert kernels.timed
+    if method == "convolve":  # only the library returns its joined input
+        actual, expected = arguments, twins
     assert_same_bits(*([x for x in tree_leaves(own) if torch.is_tensor(x)] for own in (actual, expected)))
     assert_same_bits(torch.get_rng_state(), state)
 
