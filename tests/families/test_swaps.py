@@ -18,6 +18,7 @@ from tests.support.backends import cpu_calls
 from tests.support.tensors import TINY_MODEL, random_targets
 from yolo_kernels.families import verdicts
 from yolo_kernels.families.yolov5.swaps import nms
+from yolo_kernels.runtime import target_checks
 
 LOSS, GENERAL, TORCH_UTILS = "utils.loss", "utils.general", "utils.torch_utils"
 
@@ -167,6 +168,19 @@ def test_odd_targets_that_upstream_takes(copies, nc, row):
     levels, targets = batch_for(criteria[0])
     compare_losses(criteria, levels, torch.cat([targets, torch.tensor([row])]))
     assert criteria[1].balance == pytest.approx(criteria[0].balance)
+
+
+def test_a_bad_row_that_a_gpu_reports_late_goes_to_upstream_in_the_same_call(copies, monkeypatch):
+    monkeypatch.setattr(target_checks._cpu, "status", target_checks.Status(deferred=False))
+    target_checks._cpu.status.deferred = True
+    criteria = criteria_of(copies(LOSS), nc=1)
+    levels, targets = batch_for(criteria[0])
+    odd = torch.cat([targets, torch.tensor([[0.5, 0, 0.5, 0.5, 0.3, 0.3]])])
+    compare_losses(criteria, levels, odd)
+    assert last_verdict("loss").endswith("one of the targets")
+    yk.ops.detection_loss(levels, odd, criteria[0].anchors)
+    with pytest.raises(ValueError, match="an earlier call's targets"):
+        criteria[1](levels, targets)
 
 
 def test_bad_targets_raise_upstreams_error_and_infinite_logits_give_its_loss(copies):

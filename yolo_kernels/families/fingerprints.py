@@ -157,7 +157,7 @@ class Fingerprint:
         self._visited.append(function)
         syntax = syntax_of(function)
         if syntax is None or function.__closure__:
-            self.has_source &= syntax is not None
+            self.has_source &= syntax is not None or function.__code__.co_name == "<lambda>"
             self.is_ours = False
             return "?"
         defaults = self.lookups.read(function, "__defaults__")

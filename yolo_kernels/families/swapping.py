@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.wrapping import has_hooks, original
+from ..runtime.checks import ArgumentError
 from ..runtime.dispatch import Op, is_traced
 from ..runtime.torch_compat import call_module
 from .fingerprints import Role
@@ -41,7 +42,7 @@ class Swap:
             result = self._adapter(traits, stock, *self._bind(args, kwargs))
         except Declined as reason:
             tell(self._part, f"left as written, since {reason}")
-        except (TypeError, ValueError, AttributeError, LookupError):
+        except (ArgumentError, TypeError, AttributeError, LookupError):
             # If the arguments are wrong for `stock` too, it raises the error that the program expects.
             tell(self._part, "left as written, since the fused op does not take these arguments")
         else:

@@ -20,7 +20,7 @@ from ...kernels.devices import constant
 from ...ops.decode import decode_and_copy
 from ...reference.head_loss import by_anchor
 from ...runtime.dispatch import is_traced
-from ...runtime.torch_compat import call_module
+from ...runtime.torch_compat import call_module, without_torch_function
 from ..fingerprints import Unpatched
 from ..swapping import Declined, is_called_plainly, require
 from .grids import cached_anchors
@@ -123,6 +123,7 @@ def _is_pointwise(conv: Any, outputs: int) -> bool:
     weight, bias = conv.weight, conv.bias
     return (
         (conv.stride, conv.padding, conv.groups) == ((1, 1), (0, 0), 1)
+        and bias is not None
         and {type(weight), type(bias)} <= {Tensor, nn.Parameter}
         and weight.shape[2:] == (1, 1)
         and bias.shape == weight.shape[:1] == (outputs,)
@@ -218,7 +219,8 @@ def _fused(head: Any, features: Any) -> Any:
     else:
         anchors = params.anchors
         if is_upstreams:
-            anchors = cached_anchors(head, traits, [shape[2:4] for shape in shapes])
+            with without_torch_function():  # this is our bookkeeping, and no part of the recording
+                anchors = cached_anchors(head, traits, [shape[2:4] for shape in shapes])
         if not (_setting(head, "inplace") if traits.inplace is None else traits.inplace):
             dtype = torch.promote_types(dtype, anchors.dtype)
         rows = sum(shape[1] * shape[2] * shape[3] for shape in shapes)

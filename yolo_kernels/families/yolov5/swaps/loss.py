@@ -86,7 +86,7 @@ def loss(
     # Upstream's loss stays finite for some infinite logits, and ours for none. On a GPU this waits, as
     # upstream's does many times.
     is_finite = math.isfinite(total.item())
-    target_swap.raise_for_bad_rows(targets)
+    target_swap.decline_bad_rows(targets)
     require(is_finite, "the fused loss was not finite")
     if criterion.autobalance:
         criterion.balance = balance.tolist()

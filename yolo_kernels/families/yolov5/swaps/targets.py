@@ -9,7 +9,7 @@ from torch import Tensor
 from .... import ops
 from ....ops.build_targets import OP
 from ....runtime.target_checks import status_for
-from ...swapping import require, require_kernel, require_numbers, swap
+from ...swapping import Declined, require, require_kernel, require_numbers, swap
 from .. import versions
 
 _ANY_CLASS = 2**24  # target building passes classes on, whatever the model's are
@@ -33,9 +33,12 @@ def check_matching(criterion: Any, p: Any, targets: Tensor) -> None:
     )
 
 
-def raise_for_bad_rows(targets: Tensor) -> None:
-    """Call it after waiting for a GPU, which has by then reported any bad row. The original then runs."""
-    status_for(targets.device).before_launch()
+def decline_bad_rows(targets: Tensor) -> None:
+    """Call it after waiting for a GPU, which has by then reported any bad row."""
+    try:
+        status_for(targets.device).before_launch()
+    except ValueError:
+        raise Declined("the fused op does not take one of the targets") from None
 
 
 def _mask_numbers(criterion: Any, targets: Tensor) -> Tensor:
@@ -59,7 +62,7 @@ def build_targets(traits: versions.TargetTraits, _: Any, criterion: Any, p: Any,
         numbered, anchors.detach(), sizes, len(p[0]), _ANY_CLASS, criterion.hyp["anchor_t"]
     )
     counts = matches.counts.tolist()
-    raise_for_bad_rows(targets)
+    decline_bad_rows(targets)
 
     levels = []
     for level, count in enumerate(counts):
