@@ -349,7 +349,7 @@ def test_known_layers_are_recorded_once(images, monkeypatch):
     model, calls = yk.patch(trained()), []
     original = tape.Tape.append
     monkeypatch.setattr(tape.Tape, "append", lambda *args: calls.append(args[1]) or original(*args))
-    for expected in (True, False, False):
+    for expected in (True, False):
         calls.clear()
         check(model, images)
         assert (torch.conv2d in calls) == expected

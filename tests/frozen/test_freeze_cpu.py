@@ -25,7 +25,7 @@ def lively(config=TINY_PYRAMID):
 
 def held_bytes(frozen):
     return sum(
-        buffer.nbytes for memory in frozen._parts[0]._workspaces._idle for buffer in memory._buffers.values()
+        buffer.nbytes for memory in frozen._session.workspaces._idle for buffer in memory._buffers.values()
     )
 
 

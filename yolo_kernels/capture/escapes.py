@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
 from torch.autograd.function import FunctionMeta
 
 from ..runtime.torch_compat import ScriptFunction
@@ -105,8 +106,7 @@ class NativeCallWatch:
         self.is_on = False
 
     def _on_event(self, caller: FrameType, event: str, function: Any) -> None:
-        if event == "c_call":
-            owner = function.__self__
+        if event == "c_call" and not isinstance(owner := function.__self__, Tensor):
             module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
             if _is_foreign(module, function.__name__):
                 self._notify()(caller)  # type: ignore[misc]

@@ -103,9 +103,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
     def has_same_settings(self) -> bool:
         return current_settings(self._device_type) == self.settings
 
-    def is_idle(self) -> bool:
-        """Whether it is listening, and nothing is pending."""
-        return not (self.is_busy or self.stop_reason or self.tape) and self._counter is None
+    def is_listening(self) -> bool:
+        return not (self.is_busy or self.stop_reason) and self._counter is None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -181,7 +180,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
         for tensor in tensors:
             if type(tensor) is Deferred:
                 tensor.pending.owner.realize([tensor])
-        if self.tape and self.tape.uses_memory_of(tensors):  # the function may change that memory
+        if self.tape and self.tape.must_run_before(function, kwargs, tensors):
             self.flush()
         result = function(*args, **kwargs)
         if type(result) is Tensor and not (result.is_nested or compat.is_view(result)):

@@ -24,8 +24,8 @@ class Session:
     def __init__(self) -> None:
         self.recompute: bool | None = None
         self.graphs = GraphCache()
-        self.known_layers: Any = None
-        """See patching/known_layers.py."""
+        self.known_code: Any = None
+        """See patching/shortcuts.py."""
         self.nodes = 0
         self.epoch = 0
         """Advances when a hook is registered anywhere, as the model may then run code that is new."""
@@ -44,6 +44,7 @@ class Session:
 
     def forget(self) -> None:
         self.nodes, self._roots, self.graphs = 0, {}, GraphCache()
+        self.known_code = None
 
     def note_end(self) -> None:
         self._hooks_seen = RemovableHandle.next_id  # those of the call itself were on tensors

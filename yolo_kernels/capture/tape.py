@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..runtime import torch_compat as compat
 from .deferred import Deferred, Owner, View, live_views, new_deferred
 from .lowering import Schedule
-from .operators import Call, Channels, Slice, Slot
-from .rules import Opaque
+from .operators import Call, Channels, Norm, Slice, Slot
+from .rules import OUT_OF_PLACE, RULES, Opaque, batch_norm
 from .session import Session
 from .spec import Spec
 from .stages import Values
@@ -38,12 +38,22 @@ def _forms(tensors: Iterable[Tensor]) -> list[Any]:
     return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
 
 
+class Place(NamedTuple):
+    """A tape's node, and a tensor that is about to be read there."""
+
+    node: Node
+    slots: int
+    x: Hashable
+    """Its slot, or else what would go into a node's key."""
+
+
 class Bookmark(NamedTuple):
-    """A tape at some point, without its input, which is slot 0."""
+    """What a block added to a tape, apart from its input."""
 
     node: Node
     specs: list[Spec]
     weights: Values
+    slot_by_id: dict[int, Slot]
     forms: list[Any]
     results: list[int]
 
@@ -51,8 +61,12 @@ class Bookmark(NamedTuple):
 class Tape:
     """It starts at a `node` of the session's tree, and follows the calls down from there."""
 
-    def __init__(self, owner: Owner, session: Session, device: torch.device, node: Node) -> None:
+    def __init__(
+        self, owner: Owner, session: Session, device: torch.device, node: Node, pass_id: object = None
+    ) -> None:
         self._owner, self._session, self._device, self.node = owner, session, device, node
+        self.pass_id = pass_id or object()
+        """The same for all the tapes of one forward pass."""
         self.values: Values = {}
         """The ordinary tensors that the operators read, by slot."""
         self._specs: list[Spec] = []
@@ -136,27 +150,52 @@ class Tape:
             return None
         return self.node.extended(call, self._specs, specs)
 
-    def bookmark(self, x: Tensor, results: Sequence[Any], weight_ids: Collection[int]) -> Bookmark | None:
-        """None unless the tape computes `results` from nothing but `x` and those weights."""
-        weights = {slot: value for slot, value in self.values.items() if slot}
-        slots = [
-            y.pending.slot
-            for y in results
-            if type(y) is Deferred and y.pending.value is None and not y.pending.view
-        ]
-        is_whole = self.values.get(0) is x and all(id(weight) in weight_ids for weight in weights.values())
-        if not is_whole or len(set(slots)) < len(results):
-            return None
-        return Bookmark(self.node, self._specs.copy(), weights, _forms(weights.values()), slots)
+    def place(self, x: Any) -> Place:
+        pending = x.pending if type(x) is Deferred else None
+        if pending is not None and pending.value is None:
+            known: Hashable = pending.slot if pending.owner is self._owner else object()
+        else:
+            slot = self._slot_by_id.get(id(x if pending is None else pending.value))
+            known = slot.index if slot else pending.spec if pending else _forms([x])[0]
+        return Place(self.node, len(self._specs), known)
 
-    def resume(self, bookmark: Bookmark, x: Tensor) -> list[Deferred] | None:
-        """Make this empty tape the bookmarked one on `x`. Gives its results, unless a weight has changed."""
+    def bookmark(
+        self, start: Place, x: Any, results: Sequence[Any], weight_ids: Collection[int]
+    ) -> Bookmark | None:
+        """None unless the operators since `start` made new `results` from `x` and new weights alone."""
+        if not all(type(y) is Deferred and y.pending.value is None and not y.pending.view for y in results):
+            return None
+        slots = [y.pending.slot for y in results]
+        weights = {slot: value for slot, value in self.values.items() if slot >= start.slots}
+        x_slot = start.x if type(start.x) is int else start.slots
+        if type(start.x) is not int:
+            weights.pop(x_slot, None)
+        read = {slot for operator in self.node.pending(start.node) for slot in operator.sources}
+        if (
+            self.place(x).x != x_slot
+            or any(slot < start.slots and slot != x_slot for slot in (*read, *slots))
+            or len({x_slot, *slots}) <= len(slots)
+            or not all(id(weight) in weight_ids for weight in weights.values())
+        ):
+            return None
+        by_id = {id(weight): _slots[slot] for slot, weight in weights.items()}
+        forms = _forms(weights.values())
+        return Bookmark(self.node, self._specs[start.slots :], weights, by_id, forms, slots)
+
+    def jump(self, bookmark: Bookmark, x: Any) -> list[Deferred] | None:
+        """Add what the bookmark did, from the place where it was made. Returns its results, if that works."""
+        epoch = self._session.epoch  # the code before and after must need no watch for native calls
+        if self.node.watched != epoch or bookmark.node.watched != epoch:
+            return None
+        if not self._slot_by_id.keys().isdisjoint(bookmark.slot_by_id):
+            return None
         if _forms(bookmark.weights.values()) != bookmark.forms:
             return None
-        self.node, self._specs, self.values = bookmark.node, bookmark.specs.copy(), {0: x, **bookmark.weights}
-        self._slot_by_id = dict(
-            zip(map(id, self.values.values()), map(_slots.__getitem__, self.values), strict=True)
-        )
+        self._encode((x,), [], [])
+        self.node = bookmark.node
+        self._specs += bookmark.specs
+        self.values |= bookmark.weights
+        self._slot_by_id |= bookmark.slot_by_id
         results = [new_deferred(self._owner, slot, self._specs[slot]) for slot in bookmark.results]
         self._results += map(weakref.ref, results)
         return results
@@ -168,7 +207,19 @@ class Tape:
     def __bool__(self) -> bool:
         return self.node.operator is not None
 
-    def uses_memory_of(self, tensors: Sequence[Tensor]) -> bool:
+    def must_run_before(self, function: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> bool:
+        """Whether a call might change memory that the operators read, or read statistics that they update."""
+        if not self._uses_memory_of(tensors):
+            return False
+        is_pure = function in RULES and function not in OUT_OF_PLACE and function is not batch_norm
+        if not is_pure or kwargs.get("inplace") or "out" in kwargs:
+            return True
+        norms = (operator.kind for operator in self.node.pending() if type(operator.kind) is Norm)
+        slots = (slot for norm in norms for slot in (norm.running_mean, norm.running_var, norm.counter))
+        updated = {compat.storage_id(self.values[slot]) for slot in slots if slot in self.values}
+        return any(compat.has_storage(x) and compat.storage_id(x) in updated for x in tensors)
+
+    def _uses_memory_of(self, tensors: Sequence[Tensor]) -> bool:
         if self._values_in_storages < len(self.values):
             self._storages.update(map(compat.storage_id, [*self.values.values()][self._values_in_storages :]))
             self._values_in_storages = len(self.values)
@@ -186,7 +237,7 @@ class Tape:
             parameters = [slot for slot, value in self.values.items() if type(value) is nn.Parameter]
             node = self.node.next[key] = self.node.flushed(self._specs, set(key), parameters)
         assert node.schedule is not None
-        return node.schedule, Tape(self._owner, self._session, self._device, node)
+        return node.schedule, Tape(self._owner, self._session, self._device, node, self.pass_id)
 
 
 def _may_overwrite(x: Any) -> bool:

@@ -46,9 +46,10 @@ class Node:
         self.watched: Any = None
         """The `Session.epoch` in which the code after this node was seen to call no C++ extension."""
 
-    def pending(self) -> list[Operator]:
+    def pending(self, start: "Node | None" = None) -> list[Operator]:
+        """The operators since `start`, or since the last flush."""
         node, operators = self, []
-        while node.operator is not None and node.parent is not None:
+        while node is not start and node.operator is not None and node.parent is not None:
             operators.append(node.operator)
             node = node.parent
         return operators[::-1]

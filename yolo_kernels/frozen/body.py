@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from ..capture.lowering import Schedule
 from ..capture.recorder import Recorder
 from ..capture.stages import PlanStage, Values
-from ..conv.arenas import WorkspacePool
 from ..cuda_graphs.cache import is_graphable
 from ..families.yolov5 import head
-from ..patching.known_layers import KnownLayers
+from ..patching.known_code import KnownBlock
+from ..patching.shortcuts import known_code_of
 from .session import FrozenSession
 
 Result = TypeVar("Result")
@@ -34,15 +34,16 @@ class Body:
         self._model, self._last, self._session = model, last, session
         self._traces: dict[Any, Trace | None] = {}
         self._layers = [*model.get_submodule("model").children()][:-1]
-        self._workspaces = WorkspacePool()
-        self._known = KnownLayers(self._layers, is_private=True)
+        self._block: KnownBlock | None = None
 
     def trace_for(self, x: Tensor) -> Trace | None:
         """None if the model's code must run."""
-        if not self._known.is_current():
-            self._known, self._traces = KnownLayers(self._layers, is_private=True), {}
+        known = known_code_of(self._session)
+        known.check_classes()
+        if (block := known.block(self._layers, is_private=True)) is not self._block:
+            self._block, self._traces = block, {}
         key = x.shape, x.stride()
-        if self._known.are_known and key not in self._traces:
+        if block is not None and key not in self._traces:
             traces = {} if len(self._traces) >= _MOST_SHAPES else self._traces
             self._traces = {**traces, key: self._trace(x)}
         return self._traces.get(key)
@@ -72,7 +73,7 @@ class Body:
         values, stages = {0: x, **trace.values}, trace.schedule.segments[0].stages
         if len(stages) == 1 and isinstance(stage := stages[0], PlanStage) and stage.inputs == [0]:
             plan = self._session.frozen_plan(stage, values)
-            with self._workspaces.lease() as workspace:
+            with self._session.workspaces.lease() as workspace:
                 if plan is not None:
                     values.update(zip(stage.results, plan([x], workspace, lends=True), strict=True))
                     return finish([values[slot] for slot in trace.features])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..capture.session import Session
 from ..capture.stages import PlanStage, Values
+from ..conv.arenas import WorkspacePool
 from ..runtime.torch_compat import version_of
 from .plan import FrozenPlan
 
@@ -25,6 +26,7 @@ class FrozenSession(Session):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
+        self.workspaces = WorkspacePool()
         self._own = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._by_stage: dict[PlanStage, _Prepared | None] = {}
         self._by_structure: dict[Any, _Prepared] = {}
@@ -56,5 +58,7 @@ class FrozenSession(Session):
         return self._by_structure[key]
 
     def run_constant(self, stage: PlanStage, values: Values) -> list[Tensor] | None:
-        plan = self.frozen_plan(stage, values)
-        return None if plan is None else plan([values[slot] for slot in stage.inputs])
+        if (plan := self.frozen_plan(stage, values)) is None:
+            return None
+        with self.workspaces.lease() as workspace:
+            return plan([values[slot] for slot in stage.inputs], workspace)

@@ -6,9 +6,9 @@ from torch import nn
 
 from ..capture import entry
 from ..capture.wrapping import SWITCH, is_switched_on, modules_of, wrap
-from ..families.yolov5 import head
+from ..families.yolov5 import head, is_stateless
 from ..families.yolov5.compiling import make_traceable
-from .known_layers import call_forward
+from .shortcuts import call_block, call_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,6 +55,8 @@ def patch(model: Model, recompute: bool | None = None) -> Model:
         is_model = module in roots or head.last_head(module) is not None
         if is_model and not owner.__module__.startswith("torch."):
             wrap(owner, "forward", call_forward)
+        elif is_stateless(module):
+            wrap(type(module), "__call__", call_block)
     return model
 
 

@@ -1,0 +1,134 @@
+"""Tells which blocks run only known code, and whether anything that their code reads has been replaced."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..capture.tape import Bookmark
+from ..capture.torch_patches import is_torchs
+from ..capture.wrapping import forward_of, hook_tables, original
+from ..families.yolov5 import is_stateless
+from ..runtime.torch_compat import own_buffers, own_modules, own_parameters
+
+_CALL_METHODS = "__call__", "_call_impl", "__getattr__", "__getattribute__"
+_MOST_BLOCKS = 2048  # a model that makes new modules as it runs would otherwise keep them all
+_CALLS_BETWEEN_LOOKS = 64  # at a block that is not known, whose hook may since have been removed
+
+
+def _is_torchs_class(kind: type) -> bool:
+    return kind.__module__.startswith("torch.nn.modules.")
+
+
+def _is_plain_class(kind: type) -> bool:
+    """Whether calling an instance runs no code but PyTorch's own and its `forward`."""
+    members = {name: original(value) if callable(value) else value for name, value in vars(kind).items()}
+    if _is_torchs_class(kind):
+        return kind is not nn.SyncBatchNorm and all(map(is_torchs, members.values()))
+    is_overridden = any(name in members and not is_torchs(members[name]) for name in _CALL_METHODS)
+    return not is_overridden and not any(isinstance(value, property) for value in members.values())
+
+
+def _has_known_forward(module: nn.Module) -> bool:
+    if _is_torchs_class(type(module)):
+        return "forward" not in vars(module)
+    return forward_of(module) is not None and is_stateless(module)
+
+
+def _has_own_methods(module: nn.Module) -> bool:
+    return any(callable(value) for name, value in vars(module).items() if name != "forward")
+
+
+class _Contents:
+    """What some live tables, such as the values of a dictionary, held at one time."""
+
+    def __init__(self, tables: Sequence[Collection[Any]]) -> None:
+        self._tables, self._held = tables, [*itertools.chain(*tables)]
+
+    def is_current(self) -> bool:
+        now = [*itertools.chain(*self._tables)]
+        return len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+
+
+class KnownBlock:
+    """Some modules that are all known, with their attributes, children, weights and hooks as they are now."""
+
+    def __init__(self, modules: Sequence[nn.Module], is_private: bool) -> None:
+        self._modules = [] if is_private else modules
+        self._kinds = [*map(type, self._modules)]
+        self._hooks = list({id(table): table for module in modules for table in hook_tables(module)}.values())
+        tables: list[Collection[Any]] = []
+        for module in self._modules:
+            owned = vars(module), own_modules(module), own_parameters(module), own_buffers(module)
+            tables += [table.values() for table in owned]
+            tables += [value for value in vars(module).values() if type(value) is list]
+        self._contents = _Contents(tables)
+        self.tensor_ids = {
+            id(x) for m in modules for x in (*own_parameters(m).values(), *own_buffers(m).values())
+        }
+        self.bookmarks: dict[Hashable, Bookmark | None] = {}
+
+    def is_current(self) -> bool:
+        return (
+            not any(self._hooks)
+            and self._contents.is_current()
+            and [*map(type, self._modules)] == self._kinds
+        )
+
+
+class KnownCode:
+    """The known blocks of one model."""
+
+    def __init__(self) -> None:
+        self.checked_in: object = None
+        """The latest forward pass in which `check_classes` was called."""
+        self.forget()
+
+    def forget(self) -> None:
+        self._blocks: dict[Hashable, KnownBlock | int] = {}
+        """By the identities of the layers: the block, or the number of calls until the next look at it."""
+        self._samples: dict[Any, weakref.ref[nn.Module]] = {}
+        self._kinds: dict[type, bool] = {}
+        self._classes, self._cat = _Contents([vars(F).values()]), torch.cat
+
+    def check_classes(self) -> None:
+        """Forget every block if one of their classes, or a function that they call, has been replaced."""
+        samples = [reference() for reference in self._samples.values()]
+        is_same = self._classes.is_current() and torch.cat is self._cat
+        if not (is_same and all(sample is not None and _has_known_forward(sample) for sample in samples)):
+            self.forget()
+
+    def block(self, layers: Sequence[nn.Module], is_private: bool = False) -> KnownBlock | None:
+        """These layers, if they are known. With `is_private`, no other code can reach them."""
+        key = is_private, *map(id, layers)
+        block = self._blocks.get(key, 0)
+        if isinstance(block, KnownBlock) and block.is_current():
+            return block
+        if isinstance(block, int) and block:
+            self._blocks[key] = block - 1
+            return None
+        modules = [module for layer in layers for module in layer.modules()]
+        new = KnownBlock(modules, is_private) if self._are_known(modules) else None
+        if len(self._blocks) > _MOST_BLOCKS:
+            self._blocks.clear()
+        self._blocks[key] = new or _CALLS_BETWEEN_LOOKS
+        return new
+
+    def _are_known(self, modules: Sequence[nn.Module]) -> bool:
+        if kinds := {kind for module in modules for kind in type(module).__mro__[:-1]} - self._kinds.keys():
+            self._kinds |= {kind: _is_plain_class(kind) for kind in kinds}
+            self._classes = _Contents([vars(owner).values() for owner in (F, *self._kinds)])
+        for module in modules:
+            is_plain = all(self._kinds[kind] for kind in type(module).__mro__[:-1])
+            if not is_plain or any(hook_tables(module)) or _has_own_methods(module):
+                return False
+            if (key := (type(module), forward_of(module))) not in self._samples:
+                if not _has_known_forward(module):
+                    return False
+                self._samples[key] = weakref.ref(module)
+        return True
