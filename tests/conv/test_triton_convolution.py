@@ -3,10 +3,17 @@
 import pytest
 import torch
 
-from tests.support import layers
 from tests.support.backends import GPU, interpreted
-from tests.support.layers import Arguments, Layer, Part
-from tests.support.tensors import DTYPES, assert_rounded, assert_same_bits
+from tests.support.layers import (
+    Arguments,
+    Layer,
+    Part,
+    check_all,
+    check_backward,
+    check_inference,
+    check_training,
+)
+from tests.support.tensors import DTYPES, assert_same_bits
 from yolo_kernels.kernels import devices, loading
 from yolo_kernels.kernels.convolver import Geometry
 
@@ -16,7 +23,7 @@ IMAGE = Part(3, None, needs_gradient=False)
 LAYERS = {
     "stem": Layer([IMAGE], [Part(16)], 6, 2),
     "1x1": Layer([Part(24, adds=True)], [Part(48, adds=True)]),
-    "two shares": Layer([Part(64)], [Part(32, gap=8), Part(32, "hardswish", adds=True)]),
+    "two groups": Layer([Part(64)], [Part(32, gap=8), Part(32, "hardswish", adds=True)]),
     "two operands": Layer([Part(24, None, adds=True), Part(24, gap=24)], [Part(80)]),
     "four operands": Layer(
         [Part(16, "relu"), Part(8, needs_gradient=False), Part(5, "leaky_relu", gap=1), Part(40, None)],
@@ -62,76 +69,13 @@ def kernels(device, monkeypatch):
 def arguments(name, dtype, device, size=None):
     small = {"stem": (2, 14, 32), "1x1": (3, 14, 14), "wide": (2, 6, 6)}.get(name, (2, 10, 14))
     # Among millions of values, float32 and float64 would put one on different sides of a kink.
-    large = (2, 30, 32) if name in ("two shares", "four operands") else (5, 158, 192)
+    large = (2, 30, 32) if name in ("two groups", "four operands") else (5, 158, 192)
     return Arguments(LAYERS[name], size or (large if device == "cuda" else small), dtype, device)
 
 
 def tried(strategies, device, dtype):
     """On a GPU each takes seconds to compile, so only float16 gets them all."""
     return strategies if device == "cpu" or dtype == torch.float16 else strategies[:1]
-
-
-def assert_close(actual, expected, dtype):
-    """A factor that was rounded the other way moves a sum by less than half a unit at full scale.
-
-    Tensor cores cut each step of a float32 sum off, so their error grows with its length.
-    """
-    assert_rounded(actual, expected, slack=max(5e-5 if actual.is_cuda else 1e-5, torch.finfo(dtype).eps / 2))
-
-
-def check_inference(kernels, given, strategy=None):
-    operands, weight, geometry, results = given.inference()
-    for result in results:
-        result.out.fill_(torch.nan)
-    kernels.convolve(*given.inference(), strategy)
-    bare = layers.convolved(operands, weight, geometry).split([result.out.shape[1] for result in results], 1)
-    for y, (out, norm, residual) in zip(bare, results, strict=True):
-        assert_close(out, layers.activated(y, norm) + (0 if residual is None else residual), given.dtype)
-
-
-def check_training(kernels, given, strategy=None):
-    operands, weight, geometry, shares = given.training()
-    before = [running and [tensor.clone() for tensor in running[:3]] for _, _, running in shares]
-    out, joined = kernels.convolve_with_stats(*given.training(), strategy)
-    assert out.is_contiguous(memory_format=torch.channels_last)
-    assert_close(out, layers.convolved(operands, weight, geometry), given.dtype)
-    if joined is not None:
-        assert_rounded(
-            joined, layers.joined(operands, [layers.activated(x, norm) for x, norm, _ in operands])
-        )
-    parts = out.double().split([share.channels for share in shares], 1)
-    for y, (_, norm, running), old in zip(parts, shares, before, strict=True):
-        if running:
-            assert_rounded(norm.mean, y.mean((0, 2, 3)), slack=1e-5)
-            assert_rounded(norm.variance, y.var((0, 2, 3), correction=0), slack=1e-5)
-            assert_rounded(running.mean, old[0].double().lerp(y.mean((0, 2, 3)), 0.03))
-            assert_rounded(running.variance, old[1].double().lerp(y.var((0, 2, 3)), 0.03))
-            assert running.batches == old[2] + 1
-
-
-def check_backward(kernels, given, strategy=None, joined=None, needs_weight=True):
-    for request in given.requests:
-        for vector in (request and request.sums) or ():
-            vector.fill_(torch.nan)
-    maps, grad_weight = kernels.convolve_backward(*given.backward(joined, needs_weight), strategy)
-    *expected, expected_weight = layers.gradients(
-        given.operands, given.weight, given.geometry, given.incoming
-    )
-    if needs_weight:
-        assert_close(grad_weight, expected_weight, given.dtype)
-    else:
-        assert grad_weight is None
-    for actual, exact, request, (x, norm, _) in zip(
-        maps, expected, given.requests, given.operands, strict=True
-    ):
-        if request is None:
-            assert actual is None
-            continue
-        assert_close(actual, exact + (0 if request.addend is None else request.addend), given.dtype)
-        if request.sums:
-            inner = layers.inner_gradient(x, norm, actual)
-            assert_rounded(request.sums[0], (inner * layers.standardized(x, norm)).sum((0, 2, 3)), slack=1e-5)
-            assert_rounded(request.sums[1], inner.sum((0, 2, 3)), slack=1e-5)
 
 
 @pytest.mark.parametrize(("device", "name", "dtype"), CASES, ids=str)
@@ -157,12 +101,6 @@ def test_backward_where_the_stride_does_not_divide_the_sides(kernels, device, na
     given = arguments(name, torch.float16, device, (2, 7, 9))
     for strategy in kernels.backward_strategies(*given.backward()[:4], given.requests, True):
         check_backward(kernels, given, strategy)
-
-
-def check_all(kernels, given):
-    check_inference(kernels, given)
-    check_training(kernels, given)
-    check_backward(kernels, given)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +131,7 @@ def test_a_planar_weight(kernels, device):
 
 def test_constant_statistics_beside_measured_ones(kernels, device):
     """The first share is in evaluation, and the operand is folded: it has a bias and nothing else."""
-    given = arguments("two shares", torch.float16, device, (2, 5, 6))
+    given = arguments("two groups", torch.float16, device, (2, 5, 6))
     norm = given.operands[0].norm
     given.operands = [given.operands[0]._replace(norm=norm._replace(weight=None, mean=None, variance=None))]
     given.statistics[0] = given.statistics[0]._replace(running=None)

@@ -21,6 +21,7 @@ from ...convolver import (
     OutputGrad,
     OutputGroup,
     Result,
+    convolved_gradient,
     new_map,
 )
 from ..batch_norm.launchers import batch_norm_backward, batch_norm_forward
@@ -148,7 +149,7 @@ def convolve(
     geometry: Geometry,
     results: Sequence[Result],
     strategy: Strategy | None = None,
-) -> None:
+) -> Tensor | None:
     call, operands, strategy = _prepare(operands, weight, geometry, strategy)
     specs = [
         ResultSpec(_part(own.out, own.norm), _layout(own.out), _layout_if_any(own.residual))
@@ -158,6 +159,7 @@ def convolve(
     folded, residuals = all(map(is_folded, norms)), _present([own.residual for own in results])
     launch = plans.inference(call, strategy.small, tuple(specs), folded)
     launch(_channels_last(weight), *_pointers(operands), outs, _vectors(norms, folded), residuals, None)
+    return operands[0].x if strategy.joins else None
 
 
 def convolve_with_stats(
@@ -203,15 +205,6 @@ class _InputGradients:
             norm, sums = self.operands[index].norm, self.requests[index].sums
             assert partials is not None and norm is not None and sums is not None
             merge(partials, norm.variance, *sums)
-
-
-def _new_dy(shares: Sequence[OutputGrad], channels: int) -> Tensor:
-    images, _, height, width = shares[0].x.shape
-    dy = new_map(shares[0].x, (images, channels, height, width))
-    slices = dy.split_with_sizes([share.x.shape[1] for share in shares], 1) if len(shares) > 1 else [dy]
-    for own, (x, grad_out, norm, grad_weight, grad_bias, count) in zip(slices, shares, strict=True):
-        batch_norm_backward(x, grad_out, own, True, norm, False, grad_weight, grad_bias, count)
-    return dy
 
 
 def _weight_gradient(
@@ -273,7 +266,7 @@ def convolve_backward(
 
     dy = grad_weight = None
     if strategy.dy == "separate":
-        dy, groups = _new_dy(groups, call.outputs), ()
+        dy, groups = convolved_gradient(batch_norm_backward, groups), ()
     elif needs_input:
         dy = new_map(weight, call.output_shape())
     if needs_weight:

@@ -140,6 +140,8 @@ def forward(chip: Chip, window: Window, is_activated: bool, small: bool) -> Tile
 def input_gradient(chip: Chip, window: Window, inputs: int, is_busy: bool, small: bool) -> Tile:
     channels = _block(inputs, 64 if small else chip.widest)
     depth = _block(window.outputs, 16 if window.outputs % 8 else chip.depth)
+    if is_busy and window.stride_down * window.stride_across > 1 and not chip.has_warp_groups:
+        depth = min(depth, 32)  # both factors pass through registers here, and 64 would spill
     is_mostly_epilogue = window.height == window.width == 1 and channels > 64
     pixels = 64 if small or is_mostly_epilogue or chip.element_size == 4 else 128
     return _hazard_free(chip, _product(chip, pixels, channels, depth, is_busy, False), False)

@@ -1,41 +1,24 @@
-"""Compiles the ops' real Triton launches from meta tensors, for GPUs that are not here.
+"""Real launches compile well for every supported card, under the oldest and the installed Triton.
 
-Run as `python -m tests.support.compilation CAPABILITY`, without TRITON_INTERPRET. It prints, as JSON, what
-each launch compiled to.
+They are made with meta tensors and are not executed, so they have the sizes of real training.
 """
 
-import json
 import re
-import subprocess
-import sys
-import tempfile
 
+import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
+from tests.ptx import process
 from tests.support.layers import Arguments, Layer, Part
 from yolo_kernels import ops
 from yolo_kernels.conv.autotune.backend import AutotunedConv
-from yolo_kernels.kernels import devices, loading
+from yolo_kernels.kernels import loading
 from yolo_kernels.runtime import dispatch
 
-SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+card, sass = pytest.importorskip("tests.ptx.card"), pytest.importorskip("tests.ptx.sass")
 
-
-class AbsentDriver:
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
+PRODUCTS = {"convolve_kernel", "input_gradient_kernel", "weight_gradient_kernel"}
+WRITERS = {*PRODUCTS, "join_kernel", "apply_kernel", "gradient_kernel", "forward_kernel", "backward_kernel"}
 
 
 def feature_map(shape, dtype=torch.float16, layout=torch.channels_last):
@@ -87,8 +70,8 @@ def changing_convolutions():
 
 def changing_shapes():
     for batch, side in [(1, 10), (7, 11), (16, 20), (33, 29), (64, 30)]:
-        block(feature_map((batch, 64, 4 * side, 4 * side + 4)))
-        pooled(ops.sppf_pool, feature_map((batch, 256, side, side + 1)))
+        block(feature_map((batch, 64 * batch, 4 * side, 4 * side + 4)))
+        pooled(ops.sppf_pool, feature_map((batch, 32 * side, side, side + 1)))
 
 
 SCENARIOS = {
@@ -119,50 +102,44 @@ HOPPER_SCENARIOS = {
 }
 
 
-def describe(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        tool, is_hopper = triton.knobs.nvidia.cuobjdump.path, "wgmma" in kernel.asm["ptx"]
-        command = [tool, "-res-usage", *["-sass"] * is_hopper, cubin.name]
-        usage = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-    ptx = kernel.asm["ptx"]
-    wide = r"\S*\.(?:v4\.b32|v2\.b64)"
-    return {
-        "name": kernel.name,
-        "hash": kernel.hash,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared": kernel.metadata.shared,
-        "wide_loads": len(re.findall(rf"ld\.global{wide}|cp\.async\S+ .*, 0x10,", ptx)),
-        "wide_stores": len(re.findall(rf"st\.global{wide}", ptx)),
-        "narrow_accesses": len(re.findall(r"(?:ld|st)\.global\S*\.b16", ptx)),
-        "products": ptx.count("mma."),
-        "hgmma": usage.count("HGMMA"),
-        "awaited_hgmma": len(re.findall("HGMMA.*gsb0", usage)),
-        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
-    }
+def check_kernel(kernel, is_stem):
+    ptx, wide = kernel.ptx, r"\S*\.(?:v4\.b32|v2\.b64)"
+    assert sass.spilled_bytes(kernel.cubin) == 0, f"{kernel} spills"
+    assert not re.search(r"\b(?:atom|red)\.", ptx), f"{kernel} has atomics"
+    # The stem's pixels are 6 bytes apart, so it reads them in pairs of channels.
+    assert is_stem or re.search(rf"ld\.global{wide}|cp\.async\S+ .*, 0x10,", ptx), (
+        f"{kernel} has narrow loads"
+    )
+    assert kernel.name not in WRITERS or re.search(rf"st\.global{wide}", ptx), f"{kernel} has narrow stores"
+    if kernel.name in PRODUCTS:
+        assert "mma." in ptx, f"{kernel} uses no tensor cores"
+        assert not re.search(r"(?:ld|st)\.global\S*\.b16", ptx), f"{kernel} moves single halves"
+        if card.driver().capability == 90:
+            products = [own for own in kernel.machine_code if own.opcode.startswith("HGMMA")]
+            assert any("gsb0" not in own.operands for own in products), f"{kernel} awaits every wgmma"
 
 
-def main(capability):
-    triton.runtime.driver.set_active(AbsentDriver(capability))
-    devices.capability = lambda device: capability
-    devices.shared_memory = lambda device: SHARED_MEMORY[capability]
-    launched, run = {}, JITFunction.run
-
-    def compile_only(function, *args, warmup, **kwargs):
-        kernel = run(function, *args, warmup=True, **kwargs)
-        launched[kernel.hash] = kernel
-
-    JITFunction.run = compile_only
-    report = {}
-    with dispatch.use(loading.triton()):
-        for name, scenario in (SCENARIOS | (HOPPER_SCENARIOS if capability == 90 else {})).items():
-            launched.clear()
-            scenario()
-            report[name] = [describe(kernel) for kernel in launched.values()]
-    print(json.dumps({"version": triton.__version__, "scenarios": report}))
+def compiled_for(scenario):
+    """The names of the distinct kernels."""
+    with dispatch.use(loading.triton()), card.launching() as launched:
+        (SCENARIOS | HOPPER_SCENARIOS)[scenario]()
+    kernels = {kernel.cubin: kernel for kernel in launched}.values()
+    for kernel in kernels:
+        check_kernel(kernel, scenario == "stem")
+    return [kernel.name for kernel in kernels]
 
 
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
+# The training step compiles a hundred kernels for sm_86 under the installed Triton, and sm_89 has its tiles.
+@pytest.mark.parametrize(
+    ("capability", "release"),
+    [(capability, "installed") for capability in (75, 80, 90, 120)]
+    + [(capability, "oldest") for capability in (75, 80, 86, 90, 120)],
+)
+def test_launches_compile(capability, release):
+    for scenario in SCENARIOS | (HOPPER_SCENARIOS if capability == 90 else {}):
+        names = process.run(capability, compiled_for, scenario, oldest=release == "oldest", executes=False)
+        assert names, scenario
+        if scenario.startswith("changing"):
+            assert len(names) == len(set(names)), "a new size caused a compilation"
+        if scenario == "changing convolutions":
+            assert PRODUCTS & set(names) == (PRODUCTS if capability >= 80 else set())
