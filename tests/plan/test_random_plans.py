@@ -12,7 +12,7 @@ from tests.support.strategies import SOAK
 from tests.support.tensors import assert_same_bits
 from yolo_kernels.frozen.plan import FrozenPlan
 from yolo_kernels.plan import replay
-from yolo_kernels.plan.reference import evaluate
+from yolo_kernels.plan.passes.reference import evaluate
 
 SEEDS = pytest.mark.parametrize("seed", range(30 * (SOAK or 1)))
 CONSTANT = "eval", None

@@ -14,7 +14,7 @@ from ..ops.batch_norm_act import OP as BATCH_NORM
 from ..plan.bind import BoundPlan, Refusal, bind
 from ..plan.ir import Plan
 from ..plan.params import ConvParams, Params
-from ..plan.reference import evaluate
+from ..plan.passes.reference import evaluate
 from ..plan.run import infer, run
 from ..plan.steps import Convolve, admit
 from ..runtime.dispatch import is_traced
@@ -87,7 +87,11 @@ class FrozenPlan:
             ValueError: The inputs do not fit the plan.
         """
         backend = BATCH_NORM.select(inputs[0])
-        key = backend, *[None if is_traced(x) else (x.shape, x.dtype, x.device) for x in inputs]
+        key = (
+            backend,
+            torch.is_autocast_enabled("cpu"),
+            *[None if is_traced(x) else (x.shape, x.dtype, x.device) for x in inputs],
+        )
         if (runner := self._on_cpu.get(key)) is None:
             bound = bind(self.plan, self.params, inputs)
             if isinstance(bound, Refusal) and bound.is_invalid:

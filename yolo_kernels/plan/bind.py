@@ -51,7 +51,6 @@ class Schedule:
     updated: list[Key]
     """The running statistics that a call changes."""
     takes_statistics: bool
-    is_synchronized: bool
     cache: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -138,7 +137,6 @@ def _schedule(plan: Plan, params: Params, inputs: Sequence[Tensor], backend: Bac
         },
         updated=[(name, index) for name, index in tensors if name in RUNNING and norm_acts[index].training],
         takes_statistics=any(args.training for args in norm_acts),
-        is_synchronized=any(args.is_synchronized for args in norm_acts),
     )
 
 

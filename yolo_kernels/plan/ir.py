@@ -16,20 +16,26 @@ from torch import Tensor
 from ..kernels.arguments import Normalization
 
 if TYPE_CHECKING:
-    from .backward import Backward
     from .bind import BoundPlan
-    from .forward import Forward, Pass
-    from .inference import Inference
     from .native import NativeBuilder
     from .params import Params
-    from .reference import Reference
+    from .passes.backward import Backward
+    from .passes.base import Pass
+    from .passes.forward import Forward
+    from .passes.inference import Inference
+    from .passes.reference import Reference
 
 Shape = tuple[int, ...]
 Size = tuple[int, int, int]
 """Images, height and width."""
 
 Key = tuple[str, Any]
-"""Names a tensor while a plan runs. ("weight", 3) is of `params[3]`, and ("gradient", 7) of tensor 7."""
+"""Names a tensor while a plan runs. ("weight", 3) is of `params[3]`, and ("gradient", 7) of tensor 7.
+
+params.py names the weights. A step leaves its "result", and perhaps its "statistics", its "converted" weight,
+its "joined" input or a pool's "positions". The backward pass adds "gradient", "weight_sum" and "bias_sum",
+and ("delivered", key) for the gradient of one of the caller's tensors.
+"""
 
 
 class Source(NamedTuple):
@@ -143,6 +149,8 @@ def _flat(lists: Iterable[Iterable[Any]]) -> tuple[Any, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """Steps in the order that they run. `inputs` and `outputs` are among them, the outputs last."""
+
     steps: tuple[Step, ...]
     channels: tuple[int, ...]
     """Of each tensor."""

@@ -17,8 +17,8 @@ from ..conv.cpu import CpuConv
 from ..kernels.arguments import Normalization
 from ..kernels.convolver import ConvProblem, Geometry
 from .bind import BoundPlan
-from .forward import Pass
 from .ir import Source, Step
+from .passes.base import Pass
 
 _NONE = -1
 _LEAST_GROUP_CHANNELS = 8  # narrower groups would leave most of a register idle

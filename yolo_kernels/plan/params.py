@@ -41,5 +41,5 @@ def flatten(params: Params) -> tuple[list[Tensor | None], list[Any]]:
         weight, bias, args = entry if isinstance(entry, ConvParams) else (None, None, entry)
         mean, variance, gamma, beta, training, momentum, eps, act, slope, _, batches, group = args
         tensors += weight, bias, gamma, beta, mean, variance, batches
-        settings += training, momentum, eps, act, slope, group is None
+        settings += training, momentum, eps, act, slope, id(group)
     return tensors, settings

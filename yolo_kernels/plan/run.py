@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..runtime.torch_compat import is_checkpointing
-from .autograd import train
+from .autograd.chain import train
 from .bind import BoundPlan
 from .fusion import fuse_residuals, shared_buffers
-from .inference import Inference
 from .ir import Key
+from .passes.inference import Inference
 from .precompile import precompile
 from .replay import Replayer
 from .steps import admit

@@ -11,11 +11,14 @@ sizes. The total count stays on the device, so the host waits for nothing. As in
 weight and bias are this rank's own, for DDP to average.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels.arguments import RunningStatistics
+from ..kernels.recording import atomic
 from ..reference.synchronization import all_reduce_moments, update_running
 from .normalization import NormActArgs
 
@@ -33,8 +36,11 @@ def running_for_kernels(args: NormActArgs) -> RunningStatistics | None:
 
 def finish_statistics(args: NormActArgs, mean: Tensor, variance: Tensor, count: int) -> Tensor | None:
     """Turn this rank's statistics of `count` values into all ranks', in place. Returns the total count."""
-    if not args.is_synchronized:
-        return None
+    return _all_reduce_statistics(args, mean, variance, count) if args.is_synchronized else None
+
+
+@atomic
+def _all_reduce_statistics(args: NormActArgs, mean: Tensor, variance: Tensor, count: int) -> Tensor:
     total, whole_mean, whole_variance = moments = all_reduce_moments(
         count, mean, variance, args.process_group
     )
@@ -52,7 +58,12 @@ def finish_sums(
     """The two sums for the backward sweep, and the count that divides them: 0 for constant statistics."""
     if total is None:
         return grad_weight, grad_bias, count if args.training else 0
-    sums = torch.stack([grad_weight, grad_bias])
-    dist.all_reduce(sums, group=args.process_group)
-    first, second = sums.div_(total)
+    first, second = _all_reduce_means(grad_weight, grad_bias, total, args.process_group).unbind()
     return first, second, 1
+
+
+@atomic
+def _all_reduce_means(grad_weight: Tensor, grad_bias: Tensor, total: Tensor, group: Any) -> Tensor:
+    sums = torch.stack([grad_weight, grad_bias])
+    dist.all_reduce(sums, group=group)
+    return sums.div_(total)

@@ -30,8 +30,8 @@ class Replayer:
     must be constant or be part of `signature`, except for the alignment of addresses, which is checked here.
     """
 
-    def __init__(self, device: torch.device, is_enabled: bool = True) -> None:
-        self._device, self._is_enabled = device, is_enabled and device.type in ("cpu", "cuda")
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._is_enabled = device, device.type in ("cpu", "cuda")
         self._replays: dict[Hashable, Replay] = {}
         self._settled_runs: dict[Hashable, int] = {}
 

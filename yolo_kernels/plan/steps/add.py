@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...conv import operands as maps
-from ..backward import Backward
-from ..forward import Pass
 from ..ir import Source, Step
 from ..native import NativeBuilder
-from ..reference import Reference
+from ..passes.backward import Backward
+from ..passes.base import Pass
+from ..passes.reference import Reference
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,21 +8,21 @@ so there it takes a copy.
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ...conv import operands as maps
 from ...kernels.allocation import empty
 from ...runtime.checks import ArgumentError
 from ...runtime.layout import conform, prefers_channels_last
-from ..backward import Backward
 from ..bind import BoundPlan
-from ..forward import Forward, Pass
 from ..gradient_layout import gradient_strides, laid_out
 from ..ir import Key, Plan, Size, Step
 from ..native import NativeBuilder
 from ..params import Params
-from ..reference import Reference
+from ..passes.backward import Backward
+from ..passes.base import Pass
+from ..passes.forward import Forward
+from ..passes.reference import Reference
 from .join import Join
 
 
@@ -93,15 +93,10 @@ class Output(Join):
         x, tensor_id = maps.joined(run.kernels, operands), self.reads[0]
         if x is not operands[0].x:
             return x
-        is_whole = (
-            x.is_contiguous(memory_format=torch.channels_last) and x.untyped_storage().nbytes() == x.nbytes
-        )
+        is_whole = x.untyped_storage().nbytes() == x.nbytes
         is_first = next(step for step in run.plan.outputs if tensor_id in step.reads) is self
-        return (
-            x
-            if is_whole and is_first and run.plan.producers[tensor_id] not in run.plan.inputs
-            else maps.copied(x)
-        )
+        is_input = run.plan.producers[tensor_id] in run.plan.inputs
+        return x if is_whole and is_first and not is_input else maps.copied(x)
 
     def forward(self, run: Forward) -> None:
         x, tensor_id = self.compute(run), self.reads[0]

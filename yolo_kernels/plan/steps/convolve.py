@@ -13,14 +13,15 @@ from ...kernels.arguments import Normalization
 from ...kernels.convolver import ConvBackend, ConvProblem, Geometry, Result, new_map, only_shifts
 from ...runtime.checks import ArgumentError
 from ...runtime.layout import conform
-from ..backward import Backward
 from ..bind import BoundPlan
-from ..forward import Forward, Pass
-from ..inference import Inference
 from ..ir import Key, Plan, Size
 from ..native import NativeBuilder
 from ..params import ConvParams, Params, norm_act_of
-from ..reference import Reference
+from ..passes.backward import Backward
+from ..passes.base import Pass
+from ..passes.forward import Forward
+from ..passes.inference import Inference
+from ..passes.reference import Reference
 from .norm_act import NormActStep
 
 
@@ -85,12 +86,8 @@ class Convolve(NormActStep):
         if not is_converted and len(weights) == 1:
             return weights[0], False
         rows = [own.shape[0] for own in weights]
-        whole = empty(
-            weights[0],
-            (sum(rows), *weights[0].shape[1:]),
-            dtype,
-            channels_last=is_converted or not weights[0].is_contiguous(),
-        )
+        channels_last = is_converted or not weights[0].is_contiguous()
+        whole = empty(weights[0], (sum(rows), *weights[0].shape[1:]), dtype, channels_last)
         if len(weights) == 1:
             return whole.copy_(weights[0]), True
         if all(own.dtype == dtype for own in weights):
@@ -174,10 +171,8 @@ class Convolve(NormActStep):
     def infer(self, run: Inference) -> None:
         operands, (weight, _), backend = run.operands(self), self._weight(run), self._backend(run)
         self.prepare_statistics(run, weight, for_backward=False)
-        groups, residual = (
-            self.output_groups(run),
-            None if self.residual is None else run.values[self.residual],
-        )
+        groups = self.output_groups(run)
+        residual = None if self.residual is None else run.values[self.residual]
         is_bare = residual is None and all(_is_identity(group.norm) for group in groups)
         if is_bare and len(groups) == 1 and self.outputs[0] not in run.buffers:
             run.finish(self, backend.convolve_with_stats(operands, weight, self.geometry, groups)[0])
@@ -194,16 +189,8 @@ class Convolve(NormActStep):
             weights = [*weights[0].split(widths)]
         results: list[Tensor] = []
         for (param, outputs), weight in zip(self.entries.items(), weights, strict=True):
-            bias = run.tensors.get(("bias", param))
-            y = F.conv2d(
-                x,
-                weight.to(x.dtype),
-                None if bias is None else bias.to(x.dtype),
-                stride,
-                padding,
-                dilation,
-                groups,
-            )
+            bias = run.tensors["bias", param].to(x.dtype) if ("bias", param) in run.tensors else None
+            y = F.conv2d(x, weight.to(x.dtype), bias, stride, padding, dilation, groups)
             results += run.pieces(outputs, self.reference_norm_act(run, param, y))
         return results
 

@@ -25,12 +25,12 @@ from ...runtime.normalization import (
     values_per_channel,
 )
 from ...runtime.sync_batch_norm import finish_statistics, finish_sums, running_for_kernels
-from ..backward import Backward
 from ..bind import NoKernelError
-from ..forward import Pass
 from ..ir import Key, Plan, Size, Source, Step
 from ..params import LEARNABLE, RUNNING, Params, norm_act_of
-from ..reference import Reference
+from ..passes.backward import Backward
+from ..passes.base import Pass
+from ..passes.reference import Reference
 
 
 def _arguments(run: Pass | Reference, param: int) -> NormActArgs:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...kernels.convolver import convolved_gradient
-from ..backward import Backward
 from ..bind import BoundPlan
-from ..forward import Forward, Pass
-from ..inference import Inference
 from ..ir import Key, Plan, Size
 from ..native import NativeBuilder
 from ..params import Params, norm_act_of
-from ..reference import Reference
+from ..passes.backward import Backward
+from ..passes.base import Pass
+from ..passes.forward import Forward
+from ..passes.inference import Inference
+from ..passes.reference import Reference
 from .norm_act import NormActStep
 
 

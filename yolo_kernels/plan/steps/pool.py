@@ -10,13 +10,14 @@ from ...kernels.convolver import new_map
 from ...reference import pool as reference
 from ...runtime.dispatch import Op
 from ...runtime.pooling import empty_positions
-from ..backward import Backward
 from ..bind import BoundPlan, NoKernelError
-from ..forward import Forward, Pass
 from ..ir import Key, Plan, Size, Step
 from ..native import NativeBuilder, PoolStep
 from ..params import Params
-from ..reference import Reference
+from ..passes.backward import Backward
+from ..passes.base import Pass
+from ..passes.forward import Forward
+from ..passes.reference import Reference
 
 
 @dataclass(frozen=True, eq=False)

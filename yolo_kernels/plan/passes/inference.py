@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..kernels.convolver import Operand, new_map, split_channels
-from .bind import BoundPlan
-from .forward import Pass
-from .ir import Key, Source, Step
+from ...kernels.convolver import Operand, new_map, split_channels
+from ..bind import BoundPlan
+from ..ir import Key, Source, Step
+from .base import Pass
 
 
 class Inference(Pass):

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ir import Key, Plan, Source, Step
-from .params import Params, flatten, keys_of
+from ..ir import Key, Plan, Source, Step
+from ..params import Params, flatten, keys_of
 
 
 class Reference:

@@ -9,14 +9,14 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from ..conv import operands as maps
-from ..kernels.convolver import InputGradRequest, new_map, split_channels
-from ..runtime.layout import conform
-from ..runtime.normalization import empty_sums
-from .bind import BoundPlan
-from .forward import Pass
-from .gradient_layout import laid_out
-from .ir import Key, Source, Step
+from ...conv import operands as maps
+from ...kernels.convolver import InputGradRequest, new_map, split_channels
+from ...runtime.layout import conform
+from ...runtime.normalization import empty_sums
+from ..bind import BoundPlan
+from ..gradient_layout import laid_out
+from ..ir import Key, Source, Step
+from .base import Pass
 
 
 class Backward(Pass):
@@ -35,6 +35,7 @@ class Backward(Pass):
         return conform(self.tensors[step.result], True)
 
     def _recomputed(self, step: Step) -> Tensor:
+        """A later link may have left it under this second name."""
         earlier = self.tensors.get(("recomputed", step.outputs[0]))
         return step.compute(self) if earlier is None else earlier
 

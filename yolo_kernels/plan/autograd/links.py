@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .bind import BoundPlan
-from .ir import Key, Plan, Step
-from .replay import Replayer
-from .steps import is_saved_by_stock
+from ..bind import BoundPlan
+from ..ir import Key, Plan, Step
+from ..replay import Replayer
+from ..steps import is_saved_by_stock
 
 # Shorter links free memory sooner, and longer ones take less host time, which is what bounds a GPU.
 _STEPS_PER_LINK, _STEPS_PER_GPU_LINK = 6, 12
@@ -67,9 +67,8 @@ def _chains(plan: Plan, needs: Collection[int]) -> dict[Step, Step]:
     chains: dict[Step, Step] = {}
     for step in plan.steps:
         if any(output in needs for output in step.outputs):
-            first, *others = dict.fromkeys(chains[plan.producers[x]] for x in step.reads if x in needs) or [
-                step
-            ]
+            sources = dict.fromkeys(chains[plan.producers[x]] for x in step.reads if x in needs)
+            first, *others = sources or [step]
             if others:
                 chains = {member: first if chain in others else chain for member, chain in chains.items()}
             chains[step] = first
@@ -137,8 +136,8 @@ def plan_training(bound: BoundPlan, with_gradients: bool, recompute: bool) -> Tr
                 step_saves={step: keys for step, keys in step_saves.items() if keys},
                 gradients=frozenset(("gradient", own) for step in differentiable for own in step.outputs),
                 keeps=frozenset(keeps),
-                forward=Replayer(schedule.device, is_enabled=not schedule.is_synchronized),
-                backward=Replayer(schedule.device, is_enabled=not schedule.is_synchronized),
+                forward=Replayer(schedule.device),
+                backward=Replayer(schedule.device),
             )
         )
         reads = [tensor_id for step in steps for tensor_id in step.reads]

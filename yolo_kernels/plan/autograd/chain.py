@@ -13,23 +13,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.allocation import empty, empty_like
-from ..runtime.higher_order import needs_reference
-from ..runtime.saving import save, saved
-from ..runtime.torch_compat import (
+from ...kernels.allocation import empty, empty_like
+from ...runtime.higher_order import needs_reference
+from ...runtime.saving import save, saved
+from ...runtime.torch_compat import (
     backward_keeps_graph,
     call_after_backward,
     current_backward_id,
     increment_versions,
     version_of,
 )
-from .backward import Backward
-from .bind import BoundPlan
-from .forward import Forward
+from ..bind import BoundPlan
+from ..ir import Key, Step
+from ..passes.backward import Backward
+from ..passes.forward import Forward
+from ..steps import admit
 from .higher_order import ReferenceBackward
-from .ir import Key, Step
 from .links import Link, Training, contributing, plan_training
-from .steps import admit
 
 _CARRIED = "gradient", "weight_sum", "bias_sum", "recomputed"
 
@@ -138,6 +138,7 @@ class Call:
         for step in reversed(link.steps):
             if any(map(run.is_reached, step.outputs)):
                 step.backward(run)
+            # No earlier step reads this one, so its recomputed result need not be carried any further.
             if run.tensors.pop(("recomputed", step.outputs[0]), None) is not None:
                 run.tensors.pop(step.result, None)
         return {key: x for key, x in run.tensors.items() if key[0] in (*_CARRIED, "delivered")}
@@ -167,10 +168,8 @@ class LinkFunction(torch.autograd.Function):
             save(ctx, *map(tensors.__getitem__, ctx.keys))
             link.forms[ctx.keys] = ctx.forms
         outputs = [tensors[step.result].detach() for step in link.outputs]
-        if constant := [
-            x for x, step in zip(outputs, link.outputs, strict=True) if step not in link.differentiable
-        ]:
-            ctx.mark_non_differentiable(*constant)
+        pairs = zip(outputs, link.outputs, strict=True)
+        ctx.mark_non_differentiable(*[x for x, step in pairs if step not in link.differentiable])
         ctx.set_materialize_grads(False)
         return call.token.detach(), *outputs
 

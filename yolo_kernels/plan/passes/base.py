@@ -1,17 +1,13 @@
-"""The forward pass of a plan in training, and what all the passes share.
-
-A convolution's result stays as it is, with its BatchNorm and activation *pending*. Whichever step reads it
-applies them on the way. So that result is all that the backward pass needs to have kept.
-"""
+"""What all the passes share: finding a step's operands."""
 
 from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from ..conv import operands as maps
-from ..kernels.convolver import Operand, split_channels
-from .bind import BoundPlan
-from .ir import Key, Source, Step
+from ...conv import operands as maps
+from ...kernels.convolver import Operand, split_channels
+from ..bind import BoundPlan
+from ..ir import Key, Source, Step
 
 
 class Pass:
@@ -42,10 +38,3 @@ class Pass:
     def joined(self, step: Step) -> Tensor:
         """The step's sources as one finished map, which is a copy only if it has to be."""
         return maps.joined(self.kernels, self.operands(step))
-
-
-class Forward(Pass):
-    def operand(self, source: Source) -> Operand:
-        """If a back end has already written a tensor out activated, later readers use that."""
-        activated = self.tensors.get(("activated", source.tensor_id))
-        return super().operand(source) if activated is None else Operand(activated, None, source.scale)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..conv import operands as maps
-from ..runtime.higher_order import reference_gradients
-from .backward import Backward
-from .bind import BoundPlan
-from .ir import Key, Source
+from ...conv import operands as maps
+from ...runtime.higher_order import reference_gradients
+from ..bind import BoundPlan
+from ..ir import Key, Source
+from ..passes.backward import Backward
+from ..passes.reference import Reference
 from .links import Link, Training
-from .reference import Reference
 
 
 class ReferenceBackward:
