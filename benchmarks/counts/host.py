@@ -4,7 +4,8 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from unittest import mock
 
 import torch
@@ -19,7 +20,8 @@ from yolo_kernels.conv.autotune.backend import settle
 _WARM_UPS = 4  # after the kernels are chosen, for plans to be recorded and graphs to be captured
 
 
-class Entrant(NamedTuple):
+@dataclass
+class Entrant:
     call: Callable[[], Any]
     uses_graphs: bool = False
 

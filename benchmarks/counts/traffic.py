@@ -101,7 +101,7 @@ def _metering() -> Iterator[Meter]:
     }
     with (
         mock.patch.object(Launch, "__call__", meter.charging(Launch.__call__)),
-        mock.patch.multiple(native, **entries),
+        mock.patch.dict(vars(native), entries),
         meter,
     ):
         yield meter

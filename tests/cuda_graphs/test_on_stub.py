@@ -178,7 +178,7 @@ def test_a_failed_capture_leaves_the_process_sound(monkeypatch):
         assert network.steps(128, 128, 128) == [False] * 3
     assert ["a capture failed" in str(warning.message) for warning in caught] == [True]
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
-    torch.rand(3, device="cuda"), torch.empty(3, pin_memory=True)
+    torch.rand(3, device="cuda"), torch.empty(3, pin_memory=True), torch.cuda.synchronize()
     assert reserved() <= start + 2
     Network().warm()
 

@@ -33,7 +33,7 @@ def is_graphable(tensor: Any) -> bool:
     return not dispatch.is_traced(tensor) and can_capture(tensor.device) and tensor.numel() > 0
 
 
-def _signature(inputs: Sequence[Tensor], key: Hashable) -> Hashable:
+def _signature(inputs: Sequence[Tensor], key: Hashable) -> tuple[Any, ...]:
     """Everything but the state that tells one graph from another."""
     kind = inputs[0].device.type
     return (

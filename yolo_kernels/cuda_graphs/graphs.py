@@ -52,8 +52,8 @@ class Call(NamedTuple):
 
 
 class Run(NamedTuple):
-    arguments: list[Tensor | None]
-    """The inputs, then the state."""
+    arguments: list[Any]
+    """The inputs, then the state, which may hold None."""
     outputs: list[Tensor]
     roots: tuple[int, ...]
 
@@ -126,7 +126,7 @@ class Graphs:
             gradients, arguments = runs[0].backward(feeds), runs[0].arguments
             self._inputs_reached = [index for index in gradients if index < len(call.inputs)]
             self._state_reached = [index for index in gradients if index >= len(call.inputs)]
-            self._gradients = Packing([arguments[index] for index in self._state_reached])  # type: ignore[misc]
+            self._gradients = Packing([arguments[index] for index in self._state_reached])
             flats = self._gradients.pack([gradients[index] for index in self._state_reached])
             return [*(gradients[index] for index in self._inputs_reached), *flats]
 

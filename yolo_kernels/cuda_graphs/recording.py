@@ -60,10 +60,10 @@ def _device_wide_calls_waiting() -> Iterator[None]:
         vars(compat.native).update(calls)
 
 
-def _begin(graph: cuda.CUDAGraph, device: torch.device) -> None:
+def _begin(graph: cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
     # Torch 2.11 marks the generator's state as being captured. That makes other threads' random numbers fail,
     # and every thread's after a failed capture. Our graphs draw none, so torch gets a spare state to mark.
-    generator, pool = cuda.default_generators[device.index], cuda.graph_pool_handle()
+    generator = cuda.default_generators[device.index]
     state = generator.graphsafe_get_state()
     generator.graphsafe_set_state(generator.clone_state())
     try:
@@ -71,9 +71,6 @@ def _begin(graph: cuda.CUDAGraph, device: torch.device) -> None:
         graph.capture_begin(pool, capture_error_mode="thread_local")
     finally:
         generator.graphsafe_set_state(state)
-    # The graph's private pool stays empty: pool.py says why. The allocator still knows of the capture.
-    with cuda.stream(_idle_stream(device)):
-        compat.route_to_pool_only_current_stream(device.index, pool)
 
 
 def _end(graph: cuda.CUDAGraph, stream: cuda.Stream) -> None:
@@ -91,9 +88,12 @@ def _end(graph: cuda.CUDAGraph, stream: cuda.Stream) -> None:
 def record(function: Callable[[], Result], stream: cuda.Stream) -> tuple[cuda.CUDAGraph, Result]:
     """A graph of the work that `function` asks for, none of which is done yet, and what it returned."""
     with EXCLUSIVE, _device_wide_calls_waiting(), cuda.device(stream.device), cuda.stream(stream):
-        graph = cuda.CUDAGraph()
-        _begin(graph, stream.device)
+        graph, pool, idle = cuda.CUDAGraph(), cuda.graph_pool_handle(), _idle_stream(stream.device)
+        _begin(graph, stream.device, pool)
         try:
+            # The graph's private pool stays empty (pool.py says why), yet torch knows of the capture.
+            with cuda.stream(idle):
+                compat.route_to_pool_only_current_stream(stream.device.index, pool)
             result = function()
         except BaseException:
             with contextlib.suppress(RuntimeError), warnings.catch_warnings():
