@@ -15,6 +15,7 @@ from numpy import log2, nan
 
 from yolo_kernels.bench import record
 from yolo_kernels.bench.cases import FAMILIES
+from yolo_kernels.files import writing
 
 _WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 _AVX2 = {"YOLO_KERNELS_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -65,7 +66,8 @@ def _chart(worst: dict[str, dict[str, float]], path: Path) -> None:
     axes.set_xticks(range(len(worst)), list(worst))
     axes.set_yticks(range(len(OPS)), OPS)
     axes.set_title("Each op's worst speed-up over the fastest peer", fontsize="medium")
-    figure.savefig(path, dpi=110)
+    with writing(path) as file:
+        figure.savefig(file, format="png", dpi=110)
 
 
 def main() -> None:

@@ -10,7 +10,8 @@ from tests.support.builds import ROOT
 ORDER = [
     {"__main__"},
     {"cli"},
-    {"bench", "detection"},
+    {"bench", "training"},
+    {"detection"},
     {"__init__"},
     {"import_hook"},
     {"frozen"},
@@ -24,7 +25,9 @@ ORDER = [
     {"runtime"},
     {"kernels"},
     {"reference"},
+    {"data"},
     {"models"},
+    {"terminal"},
     {"files", "text"},
 ]
 RANKS = {part: rank for rank, parts in enumerate(ORDER) for part in parts}
@@ -46,6 +49,8 @@ def imports():
                 for alias in node.names:
                     places = f"{base}.{alias.name}", f"{base}.{alias.name}.__init__", base, f"{base}.__init__"
                     found[name].update([place for place in places if place in files][:1])
+    # `save` must know whether a live block runs known code. It imports that only when it is called.
+    found["yolo_kernels.models.checkpoint.live"].remove("yolo_kernels.families.yolov5.__init__")
     return found
 
 

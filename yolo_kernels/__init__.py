@@ -23,11 +23,11 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import models, ops
-    from .patching.graphed_step import graphed
     from .families.yolov5.compute_loss import ComputeLoss
     from .frozen.model import freeze
     from .ops.nms import non_max_suppression
     from .patching.explanation import explain
+    from .patching.graphed_step import graphed
     from .patching.switching import patch, unpatch
 else:
     _HOMES = {

@@ -6,6 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from ..files import writing
 from .record import Record
 
 
@@ -63,5 +64,5 @@ def chart(record: Record, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(_title(record), fontsize="medium", parse_math=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    with writing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

@@ -130,10 +130,8 @@ class PlanStage:
         made = {slot: group for group in groups for slot in group.results}
         read = dict.fromkeys(slot for group in groups for slot in group.sources)
         self.sources = [slot for slot in read if slot not in made]
-        # A layer whose result is never used must still update its running statistics.
-        self.results = [
-            s for s, own in made.items() if s in wanted or (s not in read and isinstance(own.kind, Layer))
-        ]
+        # If no result is used, the layers must still update their running statistics.
+        self.results = [slot for slot in made if slot in wanted] or [groups[-1].results[0]]
         self.inputs: list[int] = []
         built = self._build(groups, specs)
         widths = tuple(specs[slot].shape[1] for slot in (*self.inputs, *made))
