@@ -157,8 +157,8 @@ def weight_gradient_kernel(
     if CONVOLVED is not None:
         out_coefficients = parts.affine(out_norms, out_epsilons, output, OUT_NORMS)
         per_pixel = parts.by_part(inverse_counts, output, OUT_NORMS)
-        offset = parts.per_channel(out_sums, output, 0.0, parts.BIAS, OUT_NORMS) * per_pixel
-        slope = parts.per_channel(out_sums, output, 0.0, parts.WEIGHT, OUT_NORMS) * per_pixel
+        offset = parts.per_channel(out_sums, output, 0.0, parts.BIAS, OUT_NORMS, 2) * per_pixel
+        slope = parts.per_channel(out_sums, output, 0.0, parts.WEIGHT, OUT_NORMS, 2) * per_pixel
         slope *= parts.inverse_deviation(out_norms, out_epsilons, output, OUT_NORMS)
     if GRADIENTS is not None:
         weights = _weights(weight, output, 0, channel, WINDOW)

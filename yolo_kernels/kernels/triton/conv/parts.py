@@ -105,9 +105,10 @@ def store(maps, values, pixel, valid, channel, SPANS: tl.constexpr):
 
 
 @triton.jit
-def per_channel(vectors, channel, default, FIELD: tl.constexpr, NORMS: tl.constexpr):
-    """Each channel's entry in its own part's vector number FIELD, or `default` if that vector is None."""
-    FIELDS: tl.constexpr = len(vectors) // len(NORMS)
+def per_channel(
+    vectors, channel, default, FIELD: tl.constexpr, NORMS: tl.constexpr, FIELDS: tl.constexpr = 4
+):
+    """Each channel's entry in vector FIELD of its part's FIELDS vectors, or `default` if that is None."""
     result = tl.full(channel.shape, default, tl.float32)
     for part in tl.static_range(len(NORMS)):
         if vectors[FIELDS * part + FIELD] is not None:
