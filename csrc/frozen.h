@@ -1,4 +1,4 @@
-// A frozen model's work on the CPU, in float32. frozen/native_plan.py and frozen/head.py make these records.
+// A frozen model's work on the CPU, in float32. plan/native.py and frozen/cpu_head.py make these records.
 #pragma once
 
 #include <variant>

@@ -101,7 +101,6 @@ void bind_convolutions(py::module_ module, ChooseAlgorithm* choose_algorithm,
   define(module, "pack_weight", pack_weight);
   define(module, "convolve", convolve);
   define(module, "convolve_with_stats", convolve_with_stats);
-  define(module, "convolve_with_statistics", convolve_with_stats);
   define(module, "convolution_gradients", convolution_gradients);
 }
 

@@ -39,11 +39,8 @@ inline std::vector<handle> interned(const char* list) {
 }
 
 template <class Field>
-bool load_field(handle record, const std::vector<handle>& names, size_t index, Field& field) {
-  const bool is_bare = PyTuple_CheckExact(record.ptr());
-  if (is_bare && index >= len(record)) return index >= 3;
-  const object source = is_bare ? reinterpret_borrow<object>(PyTuple_GET_ITEM(record.ptr(), index))
-                                : getattr(record, names[index], handle());
+bool load_field(handle record, handle name, Field& field) {
+  const object source = getattr(record, name, handle());
   make_caster<Field> caster;
   if (!source || !caster.load(source, true)) return false;
   field = cast_op<Field&&>(std::move(caster));
@@ -53,7 +50,7 @@ bool load_field(handle record, const std::vector<handle>& names, size_t index, F
 template <class... Fields>
 bool load_fields(handle record, const std::vector<handle>& names, Fields&... fields) {
   size_t index = 0;
-  return (load_field(record, names, index++, fields) && ...);
+  return (load_field(record, names[index++], fields) && ...);
 }
 
 // Each listed member of the struct is read from the Python attribute of the same name. The members are in

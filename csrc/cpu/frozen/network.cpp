@@ -38,7 +38,7 @@ struct Pass {
                                               4,
                                               {images, channels, height, width},
                                               {height * width * channels, 1, width * channels, channels}};
-    return stop ? narrowed(whole, 1, start, stop - start) : whole;
+    return narrowed(whole, 1, start, stop - start);
   }
 
   void operator()(const ConvolutionStep& step) const {
