@@ -47,6 +47,16 @@ def _convolve(x, weight, padding, stride, dilation, *_):
     return _empty([x.shape[0], weight.shape[0], *sizes], x, layout)
 
 
+def _convolve_transposed(x, weight, padding, extras, stride, dilation, groups, *_):
+    axes = zip(x.shape[2:], weight.shape[2:], padding, extras, stride, dilation, strict=True)
+    sizes = [
+        (size - 1) * step - 2 * pad + gap * (taps - 1) + extra + 1
+        for size, taps, pad, extra, step, gap in axes
+    ]
+    _launch(b"cudnn dgrad")
+    return _empty([x.shape[0], weight.shape[1] * groups, *sizes], x, _layout(x, weight))
+
+
 def _convolve_backward(gradient, x, weight, *settings):
     wants_input, wants_weight, wants_bias = settings[-1]
     layout = _layout(x, weight)
@@ -138,6 +148,7 @@ def _without_values(assert_close):
 def install():
     stand_ins = {
         "cudnn_convolution": _convolve,
+        "cudnn_convolution_transpose": _convolve_transposed,
         "convolution_backward": _convolve_backward,
         "cudnn_batch_norm": _batch_norm,
         "cudnn_batch_norm_backward": _batch_norm_backward,

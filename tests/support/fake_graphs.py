@@ -23,6 +23,7 @@ from yolo_kernels.capture import stages
 from yolo_kernels.cuda_graphs import cache, pool
 from yolo_kernels.cuda_graphs.tensors import borrowed
 from yolo_kernels.kernels import allocation, devices, loading
+from yolo_kernels.ops import use_convolutions
 from yolo_kernels.plan import replay
 from yolo_kernels.runtime.dispatch import TransparentMode
 from yolo_kernels.runtime.torch_compat import storage_at
@@ -200,7 +201,8 @@ def graphs_on(backend):
     seen.device = torch.device("cpu") if backend == "fake" else torch.device("cuda", 0)
     seen.empty_cache = take_memory if backend == "fake" else torch.cuda.empty_cache
     with (
-        _faked() if backend == "fake" else contextlib.nullcontext(),
+        # On a GPU, tuning convolutions would put the captures off by a few calls.
+        _faked() if backend == "fake" else use_convolutions("cudnn"),
         mock.patch.object(cache, "Pool", Counted),
         # In full precision and with fixed algorithms, a GPU repeats itself closely enough to compare.
         torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
