@@ -146,7 +146,7 @@ class Graphs:
         results, count = self._forward(inputs), len(self.is_differentiable)
         return results[:count], results[count:]
 
-    def note_updates(self, state: State) -> None:
+    def note_updates(self, state: Sequence[Any]) -> None:
         """Tell autograd and caches which buffers a replay has written, as an eager call does."""
         compat.increment_versions([state[index] for index in self._updated])
 
