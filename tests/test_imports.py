@@ -41,8 +41,13 @@ def imports():
     }
     found = {name: set() for name in files}
     for name, path in files.items():
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        branches = (
+            node for node in nodes if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        )
+        for_annotations = {node for branch in branches for node in branch.body}
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node not in for_annotations:
                 base = importlib.util.resolve_name(
                     "." * node.level + (node.module or ""), name.rpartition(".")[0]
                 )
@@ -50,7 +55,7 @@ def imports():
                     places = f"{base}.{alias.name}", f"{base}.{alias.name}.__init__", base, f"{base}.__init__"
                     found[name].update([place for place in places if place in files][:1])
     # `save` must know whether a live block runs known code. It imports that only when it is called.
-    found["yolo_kernels.models.checkpoint.live"].remove("yolo_kernels.families.yolov5.__init__")
+    found["yolo_kernels.models.checkpoint.live"].remove("yolo_kernels.families.registry")
     return found
 
 

@@ -23,9 +23,9 @@ from tests.support.networks import (
     relative_errors,
     trained,
 )
-from tests.support.tensors import assert_same_bits
+from tests.support.tensors import assert_same_bits, random_targets
 from yolo_kernels.bench.memory import peak_bytes, saved_bytes
-from yolo_kernels.capture import stages, tape
+from yolo_kernels.capture import entry, stages, tape
 from yolo_kernels.models import C3
 
 RECOMPUTE = pytest.mark.parametrize("recompute", [False, True])
@@ -343,6 +343,15 @@ def test_a_model_and_its_activations_are_freed(images):
     del model
     gc.collect()
     assert reference() is None
+
+
+def test_the_head_stays_in_the_recording_for_any_number_of_targets(images):
+    model, recordings = yk.patch(trained()), []
+    criterion = yk.ComputeLoss(model)
+    with entry.using(listeners=(lambda _, recording: recordings.append(recording),)):
+        for rows in range(20):
+            criterion.from_images(model, images, random_targets(rows, 2, 2))
+    assert {(len(own.schedules), own.summary().share) for own in recordings} == {(1, 1)}
 
 
 def test_known_layers_are_recorded_once(images, monkeypatch):

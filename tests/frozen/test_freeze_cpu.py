@@ -11,8 +11,8 @@ from tests.support.backends import cpu_calls, running_on, threads
 from tests.support.networks import TINY_PYRAMID, assert_near, trained
 from tests.support.tensors import assert_same_bits
 from yolo_kernels.frozen import body
-from yolo_kernels.frozen import native_plan as network
 from yolo_kernels.kernels.loading import INSTRUCTION_SETS
+from yolo_kernels.plan.frozen import native_plan as network
 
 
 def lively(config=TINY_PYRAMID):

@@ -10,8 +10,8 @@ from tests.plan.networks import assert_matches, outcome, pyramid, random_network
 from tests.support.backends import cpu_calls
 from tests.support.strategies import SOAK
 from tests.support.tensors import assert_same_bits
-from yolo_kernels.frozen.plan import FrozenPlan
 from yolo_kernels.plan import replay
+from yolo_kernels.plan.frozen.frozen_plan import FrozenPlan
 from yolo_kernels.plan.passes.reference import evaluate
 
 SEEDS = pytest.mark.parametrize("seed", range(30 * (SOAK or 1)))

@@ -10,8 +10,8 @@ from tests.plan.networks import Network, assert_matches, c2f, c3, outcome, pyram
 from tests.support.backends import cpu_calls
 from yolo_kernels.conv.arenas import Workspace
 from yolo_kernels.conv.backends import conv_backends
-from yolo_kernels.frozen.plan import FrozenPlan
 from yolo_kernels.kernels import loading
+from yolo_kernels.plan.frozen.frozen_plan import FrozenPlan
 from yolo_kernels.plan.fusion import fuse_residuals
 from yolo_kernels.plan.steps import Add, Convolve
 from yolo_kernels.runtime.dispatch import TransparentMode, reference_only

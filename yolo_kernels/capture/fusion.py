@@ -139,7 +139,11 @@ def _layer(graph: _Graph, group: Group) -> Group:
     field: dict[str, Any] = {"norm" if isinstance(kind, Norm) else "activation": kind}
     if (before := graph.private(kind.x)) and isinstance(layer := before.kind, Layer):
         has_room = layer.activation is None and (layer.norm is None or isinstance(kind, Activation))
-        if has_room:
+        # Merging moves the BatchNorm to the activation's place, past any other user of its statistics.
+        statistics = (
+            (layer.norm.running_mean, layer.norm.running_var, layer.norm.counter) if layer.norm else ()
+        )
+        if has_room and all(graph.readers[slot] <= 1 for slot in statistics if slot is not None):
             return graph.merge(layer._replace(**field), [before], group)
     return group._replace(kind=Layer(kind.x, **field))
 

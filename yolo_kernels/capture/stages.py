@@ -157,9 +157,7 @@ class PlanStage:
 
     def _build(self, groups: Sequence[Group], specs: Sequence[Spec]) -> Plan:
         builder, made = Builder(), {}
-        updates = Counter(
-            layer.norm.running_mean for layer in self.layers if layer.norm and layer.norm.training
-        )
+        updates = Counter(layer.norm.running_mean for layer in self.layers if layer.norm)
         del updates[None]
 
         def read(slot: int) -> Any:

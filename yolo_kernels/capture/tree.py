@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .lowering import Schedule
 from .operators import Call, Conv, Operator, Stock
-from .rules import OUT_OF_PLACE, RULES, Value, Verdict
+from .rules import OUT_OF_PLACE, RULES, Value, Verdict, known
 from .spec import Spec
 from .work import work_of
 
@@ -21,6 +21,7 @@ _MOST_BRANCHES = 16  # with more, some number among the arguments changes on eve
 
 class Node:
     __slots__ = (
+        "branches",
         "container",
         "depth",
         "new_specs",
@@ -37,6 +38,7 @@ class Node:
         self.depth: int = 0 if parent is None else parent.depth + (operator is not None)
         self.next: dict[Hashable, Node | None] = {}
         """None stands for a call that cannot be recorded."""
+        self.branches = 0
         self.new_specs: Sequence[Spec] = ()
         """Of the slots that the operator added: tensors that it was the first to read, then its results."""
         self.container: Callable[[list[Any]], Any] | None = None
@@ -61,14 +63,17 @@ class Node:
 
     def extended(self, call: Call, specs: Sequence[Spec], new_specs: Sequence[Spec]) -> "Node | None":
         """The node for a call that has not been made here before, if it can be recorded."""
-        overwrites = call.function in OUT_OF_PLACE or dict(call.kwargs).get("inplace") is True
+        # A root branches for each size of image, and a head for each number of targets.
+        if self.branches >= _MOST_BRANCHES and self.parent is not None and call.function is not known:
+            return None
+        overwrites = call.function in OUT_OF_PLACE or bool(dict(call.kwargs).get("inplace"))
         kwargs = tuple(item for item in call.kwargs if item[0] != "inplace")
         call = Call(OUT_OF_PLACE.get(call.function, call.function), call.args, kwargs)
         specs, sources = [*specs, *new_specs], call.slots()
         values = {slot: Value(slot, specs[slot]) for slot in sources}
         try:
             verdict: Verdict | None = call.apply(RULES[call.function], values)
-            if verdict is not None and verdict.specs is None and len(self.next) < _MOST_BRANCHES:
+            if verdict is not None and verdict.specs is None:
                 verdict = _probed(verdict, call, values)
         except (TypeError, ValueError, AttributeError, LookupError, RuntimeError):
             return None  # run at once, a faulty call raises PyTorch's own error
@@ -86,6 +91,7 @@ class Node:
             specs[sources[-1 if len(sources) < 2 else 1]].shape if is_conv else (),
         )
         slots = range(len(specs), len(specs) + len(results))
+        self.branches += 1
         node = Node(self, Operator(verdict.kind, call, sources, slots, results, work, self.depth))
         node.new_specs, node.container, node.overwrites = (
             [*new_specs, *results],
@@ -98,6 +104,8 @@ class Node:
 def _probed(verdict: Verdict, call: Call, values: dict[int, Value]) -> Verdict | None:
     """Run a stock operator once on uninitialised memory, for its results' shapes, strides and dtypes."""
     assert isinstance(verdict.kind, Stock)
+    if not all(spec.dtype.is_floating_point for _, spec in values.values()):
+        return None  # `x * 1` and `x * 1.0` would differ in dtype, yet have equal keys
     probes = {
         slot: torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
         for slot, (_, spec) in values.items()

@@ -9,7 +9,7 @@ from ..capture.lowering import Schedule
 from ..capture.recorder import Recorder
 from ..capture.stages import PlanStage, Values
 from ..cuda_graphs.cache import is_graphable
-from ..families.yolov5 import head
+from ..families.family import Family
 from ..patching.known_code import KnownBlock
 from ..patching.shortcuts import known_code_of
 from .session import FrozenSession
@@ -30,8 +30,8 @@ class Trace(NamedTuple):
 class Body:
     """Any detector's Python code runs on every call. That of an unedited one runs once for each shape."""
 
-    def __init__(self, model: nn.Module, last: nn.Module, session: FrozenSession) -> None:
-        self._model, self._last, self._session = model, last, session
+    def __init__(self, model: nn.Module, family: Family, head: nn.Module, session: FrozenSession) -> None:
+        self._model, self._family, self._head, self._session = model, family, head, session
         self._traces: dict[Any, Trace | None] = {}
         self._layers = [*model.get_submodule("model").children()][:-1]
         self._block: KnownBlock | None = None
@@ -61,7 +61,7 @@ class Body:
         return Trace(schedule, values, slots) if all(map(self._session.owns, values.values())) else None
 
     def _features(self, x: Tensor) -> list[Tensor]:
-        with head.redirected(self._last, list):
+        with self._family.redirected(self._head, list):
             return self._model(x)
 
     def run(self, x: Tensor, trace: Trace | None, finish: Callable[[Sequence[Tensor]], Result]) -> Result:

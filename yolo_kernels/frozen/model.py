@@ -12,7 +12,7 @@ from ..capture import entry
 from ..capture.copying import copy_of
 from ..capture.wrapping import has_hooks, modules_of
 from ..cuda_graphs.cache import GraphCache, is_graphable
-from ..families.yolov5 import head, is_stateless
+from ..families import registry
 from ..ops.nms import OP as NMS
 from ..ops.nms import non_max_suppression
 from ..patching.switching import patch
@@ -20,7 +20,6 @@ from ..runtime.checks import check_feature_map
 from ..runtime.dispatch import KERNEL_DTYPES
 from ..runtime.nms_arguments import Classes, box_limit, chosen_classes, fraction
 from .body import Body
-from .head import FrozenHead
 from .session import FrozenSession
 
 _VERSION = 1  # of a saved frozen model
@@ -38,12 +37,10 @@ class Frozen:
         first = next(tensors, next(model.parameters(), torch.empty(0)))
         self.device, self.dtype = first.device, first.dtype
 
-        last = head.last_head(model)
-        self._returns_decoded = last is not None
-        params = None if last is None else head.describe(last)
-        self._parts = (
-            None if last is None or params is None else (Body(model, last, self._session), FrozenHead(params))
-        )
+        found = registry.last_head(model)
+        self._returns_decoded, self._parts = found is not None, None
+        if found is not None and (frozen_head := found[0].freeze_head(found[1])) is not None:
+            self._parts = Body(model, *found, self._session), frozen_head
         heads: list[Any] = [m for m in model.modules() if hasattr(m, "anchors") and hasattr(m, "nc")]
         self._head: Any = heads[0] if len(heads) == 1 else None
         stride = getattr(self._head or model, "stride", None)
@@ -76,7 +73,7 @@ class Frozen:
 
         A segmentation model's boxes are followed by their mask coefficients.
         """
-        if self._head is None or not (head.is_head(self._head) or is_stateless(self._head)):
+        if self._head is None or not registry.is_stateless(self._head):
             raise ValueError(
                 "detect needs a model with one known head. If yours returns YOLOv5's predictions, call "
                 "`yk.non_max_suppression(frozen(x))`"
@@ -111,8 +108,8 @@ class Frozen:
         check_feature_map("x", x)
         if x.device != self.device:
             raise ValueError(f"x is on {x.device}, but the model was frozen on {self.device}")
-        last = head.last_head(self._model)  # a class may have been patched since the snapshot
-        is_unchanged = last is not None and head.obstacle(last) is None
+        found = registry.last_head(self._model)  # a class may have been patched since the snapshot
+        is_unchanged = found is not None and found[0].head_obstacle(found[1]) is None
         return self.dtype in KERNEL_DTYPES and entry.can_record(x) and is_unchanged
 
     def _run_model(self, x: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ..capture.session import Session
 from ..capture.stages import PlanStage, Values
 from ..conv.arenas import WorkspacePool
+from ..plan.frozen.frozen_plan import FrozenPlan
 from ..runtime.torch_compat import version_of
-from .plan import FrozenPlan
 
 
 class _Prepared(NamedTuple):

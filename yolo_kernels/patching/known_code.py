@@ -13,7 +13,7 @@ from torch import nn
 from ..capture.tape import Bookmark
 from ..capture.torch_patches import is_torchs
 from ..capture.wrapping import forward_of, hook_tables, original
-from ..families.yolov5 import is_stateless
+from ..families.registry import is_stateless
 from ..runtime.torch_compat import own_buffers, own_modules, own_parameters
 
 _CALL_METHODS = "__call__", "_call_impl", "__getattr__", "__getattribute__"

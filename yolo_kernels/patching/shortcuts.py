@@ -17,7 +17,7 @@ from ..capture.deferred import Deferred
 from ..capture.recorder import Recorder
 from ..capture.session import Session
 from ..capture.wrapping import Function
-from ..families.yolov5 import head
+from ..families.registry import last_head
 from ..runtime.dispatch import has_user_modes
 from ..runtime.torch_compat import without_torch_function
 from .known_code import KnownBlock, KnownCode
@@ -81,13 +81,20 @@ def call_forward(forward: Function, model: nn.Module, args: tuple[Any, ...], kwa
 def _forward(forward: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
     recording = recorder.current()
     is_plain = recording is not None and all(value is False for value in kwargs.values())
-    last = head.last_head(model) if is_plain else None
-    if recording is None or last is None or not (block := _known_block(recording, [*model.model][:-1], args)):
+    found = last_head(model) if is_plain else None
+    if (
+        recording is None
+        or found is None
+        or not (block := _known_block(recording, [*model.model][:-1], args))
+    ):
         return forward(model, *args, **kwargs)
 
+    family, head = found
+    sources: Any = head.f
+
     def features() -> list[Any]:
-        with head.redirected(last, list):
+        with family.redirected(head, list):
             return forward(model, *args, **kwargs)
 
-    wiring = *model.save, None, *(last.f if type(last.f) is list else [last.f]), None, *kwargs
-    return last(_results(recording, block, args[0], wiring, features))
+    wiring = *model.save, None, *(sources if type(sources) is list else [sources]), None, *kwargs
+    return head(_results(recording, block, args[0], wiring, features))

@@ -5,9 +5,8 @@ from typing import TypeVar
 from torch import nn
 
 from ..capture import entry
-from ..capture.wrapping import SWITCH, is_switched_on, modules_of, wrap
-from ..families.yolov5 import head, is_stateless
-from ..families.yolov5.compiling import make_traceable
+from ..capture.wrapping import SWITCH, modules_of, wrap
+from ..families import registry
 from .shortcuts import call_block, call_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,25 +38,27 @@ def patch(model: Model, recompute: bool | None = None) -> Model:
     With `recompute`, only the convolutions' outputs are kept for the backward pass. By default that is done
     where it costs no time. Patching again without the argument leaves an earlier choice as it is.
     """
-    modules, roots = modules_of(model), _roots(model)
-    for _, module in modules:
-        if head.is_head(module):
-            head.switch_on(module)
-        elif module in roots or isinstance(module, nn.SyncBatchNorm) or _is_users(module):
-            make_traceable(module)
-            entry.switch_on(module)
-            if recompute is not None:
-                vars(module)[entry.RECOMPUTE] = bool(recompute)
+    modules, roots = [module for _, module in modules_of(model)], _roots(model)
+    for module in modules:
+        if module in roots or isinstance(module, nn.SyncBatchNorm) or _is_users(module):
+            for family in registry.FAMILIES:
+                family.prepare(module)
+            if not registry.is_head(module):
+                _switch_on(module, module in roots)
+                if recompute is not None:
+                    vars(module)[entry.RECOMPUTE] = bool(recompute)
     for root in roots:
         entry.session_of(root)  # now, so that DataParallel's replicas share it
-    for module in (module for _, module in modules if is_switched_on(module) and not head.is_head(module)):
-        owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-        is_model = module in roots or head.last_head(module) is not None
-        if is_model and not owner.__module__.startswith("torch."):
-            wrap(owner, "forward", call_forward)
-        elif is_stateless(module):
-            wrap(type(module), "__call__", call_block)
     return model
+
+
+def _switch_on(module: nn.Module, is_root: bool) -> None:
+    entry.switch_on(module)
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    if (is_root or registry.last_head(module)) and not owner.__module__.startswith("torch."):
+        wrap(owner, "forward", call_forward)
+    elif registry.is_stateless(module):
+        wrap(type(module), "__call__", call_block)
 
 
 def unpatch(model: Model) -> Model:

@@ -5,5 +5,6 @@ bind.py      checks a plan against its weights (params.py) and its inputs
 run.py       runs it: in inference directly, and in training through autograd/
 passes/      what the steps' rules work on: forward, backward, inference and plain PyTorch
 replay/      records a pass that repeats, and replays it without its Python
-native.py    turns a plan into one native call, for a frozen model on the CPU
+native.py    turns a plan into one native call on the CPU
+frozen/      runs a plan whose weights never change, as that call where it can
 """

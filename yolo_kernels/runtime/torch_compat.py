@@ -115,6 +115,7 @@ def route_to_pool_only_current_stream(index: int, pool: tuple[int, int]) -> None
     native._cuda_beginAllocateCurrentStreamToPool(index, pool)
     native._cuda_releasePool(index, pool)  # beginning took a second reference
 
+
 # Recording a pass for replay.
 disable_torch_functions = torch._C.DisableTorchFunction
 enable_torch_functions = torch._C._EnableTorchFunction

@@ -22,7 +22,7 @@ _TRANSPARENT_DECORATORS = ("torch.", "yolo_kernels.")  # such as `inference_mode
 def check_code(given: nn.Module, detector: nn.Module) -> None:
     """Raises a CustomCodeError that names the first edited module. `given` is `detector` or wraps it."""
     # The fingerprints of upstream's releases live with their model family, which imports this package.
-    from ...families.yolov5 import is_stateless
+    from ...families.registry import is_stateless
 
     inside = {id(module) for module in detector.modules()}
     for name, module in given.named_modules():

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..conv.arenas import Workspace
-from ..conv.cpu import CpuConv
-from ..plan.bind import BoundPlan
-from ..plan.fusion import fuse_residuals
-from ..plan.native import NativeBuilder
-from ..runtime.layout import conform
+from ...conv.arenas import Workspace
+from ...conv.cpu import CpuConv
+from ...runtime.layout import conform
+from ..bind import BoundPlan
+from ..fusion import fuse_residuals
+from ..native import NativeBuilder
 
 _PIXELS_PER_PASS = 640 * 640  # smaller images go through together, and share each read of the weights
 _IMAGE_CHANNELS = 4  # a convolution reads up to so many planes as fast as they could be transposed

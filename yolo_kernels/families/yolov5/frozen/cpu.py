@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..conv import operands
-from ..conv.arenas import OutputPool
-from ..conv.cpu import DIRECT, pack
-from ..families.yolov5.head import HeadParams
-from ..kernels.interfaces import CpuConvKernels
-from ..ops.decode import check_size
-from ..ops.nms import OP as NMS
-from ..runtime.dispatch import is_traced
-from ..runtime.target_checks import readable
+from ....conv import operands
+from ....conv.arenas import OutputPool
+from ....conv.cpu import DIRECT, pack
+from ....kernels.interfaces import CpuConvKernels
+from ....ops.decode import check_size
+from ....ops.nms import OP as NMS
+from ....runtime.dispatch import is_traced
+from ....runtime.target_checks import readable
+from ..head import HeadParams
 
 _OBJECTNESS = 4
 

@@ -6,19 +6,19 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ops
-from ..families.yolov5.head import HeadParams
-from ..kernels.convolver import POINTWISE
-from ..plan.builder import Builder
-from ..plan.params import ConvParams
-from ..reference.head_loss import by_anchor
-from .cpu_head import CpuHead
-from .plan import FrozenPlan
+from .... import ops
+from ....kernels.convolver import POINTWISE
+from ....plan.builder import Builder
+from ....plan.frozen.frozen_plan import FrozenPlan
+from ....plan.params import ConvParams
+from ....reference.head_loss import by_anchor
+from ..head import HeadParams
+from .cpu import CpuHead
 
 _LOGIT_ALIGNMENT = 8  # channels: the usual 255 would rule out wide loads and stores
 
 
-class FrozenHead:
+class FrozenDetect:
     """In float32 on a CPU it is one kernel that writes no logits. Elsewhere it is a plan, then an op."""
 
     def __init__(self, params: HeadParams) -> None:

@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..conv.arenas import Workspace
-from ..conv.cpu import PrepackedCpuConv
-from ..kernels.loading import Backend
-from ..ops.batch_norm_act import OP as BATCH_NORM
-from ..plan.bind import BoundPlan, Refusal, bind
-from ..plan.ir import Plan
-from ..plan.params import ConvParams, Params
-from ..plan.passes.reference import evaluate
-from ..plan.run import infer, run
-from ..plan.steps import Convolve, admit
-from ..runtime.dispatch import is_traced
-from ..runtime.normalization import NormActArgs
+from ...conv.arenas import Workspace
+from ...conv.cpu import PrepackedCpuConv
+from ...kernels.loading import Backend
+from ...runtime.dispatch import Op, is_traced
+from ...runtime.normalization import NormActArgs
+from ..bind import BoundPlan, Refusal, bind
+from ..ir import Plan
+from ..params import ConvParams, Params
+from ..passes.reference import evaluate
+from ..run import infer, run
+from ..steps import Convolve, admit
 from .native_plan import NativePlan
 
 _MOST_SHAPES = 64
@@ -86,7 +85,7 @@ class FrozenPlan:
         Raises:
             ValueError: The inputs do not fit the plan.
         """
-        backend = BATCH_NORM.select(inputs[0])
+        backend = Op.registry["batch_norm_act"].select(inputs[0])
         key = (
             backend,
             torch.is_autocast_enabled("cpu"),

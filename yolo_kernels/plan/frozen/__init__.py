@@ -1,0 +1,1 @@
+"""Plans whose weights never change. `freeze` runs on them."""
