@@ -1,4 +1,4 @@
-// A frozen model's work on the CPU, in float32. plan/native.py and frozen/cpu_head.py make these records.
+// A frozen model's work on the CPU, in float32. plan/native.py and families/yolov5/frozen/ fill these in.
 #pragma once
 
 #include <variant>

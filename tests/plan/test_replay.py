@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import yolo_kernels as yk
 from tests import stub_gpu
 from tests.plan.networks import assert_matches, copy_of, outcome, pyramid
 from yolo_kernels.conv.autotune import backend
@@ -164,3 +165,11 @@ def test_on_cuda_a_replay_makes_the_same_launches_and_fills_nothing(monkeypatch,
     replayed = step()
     assert replayed.kernels == expected.kernels and any("convolve" in name for name in expected.kernels)
     assert replayed.fills == replayed.waits == 0
+
+
+@pytest.mark.stub_gpu
+def test_batched_gradients_on_cuda():
+    block, x = yk.patch(yk.models.C3(8, 8).cuda()), torch.empty(2, 8, 16, 16, device="cuda")
+    weight, batch = block.cv1.conv.weight, torch.ones(3, device="cuda")
+    (gradients,) = torch.autograd.grad(block(x).sum(), weight, batch, is_grads_batched=True)
+    assert gradients.shape == (3, *weight.shape)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..conv.autotune.backend import settle
 from ..runtime.torch_compat import tree_leaves
+from ..plan.replay import PLAIN_RUNS
 from .case import Case, Contest, Run, Setup
 from .memory import peak_bytes
 
@@ -88,6 +89,8 @@ def prepared(case: Case) -> Contest:
         contest, expected = case.prepare(), None
         for entrants, tolerance in ((contest.peers, _PEER_TOLERANCE), (contest.ours, contest.tolerance)):
             for name, run in entrants.items():
+                for _ in range(PLAIN_RUNS + 1 if entrants is contest.ours else 0):
+                    run()  # a plan is replayed after these
                 leaves = tree_leaves(contest.comparable(warmed_up(run)))
                 results = [leaf.detach().float() for leaf in leaves]
                 expected = expected or results

@@ -195,6 +195,8 @@ class NormActStep(Step):
                 mean = statistics[0] if bias is None else statistics[0] + bias.detach()
                 mean, variance = (own.to(args.running_mean.dtype) for own in (mean, statistics[1]))
             args = args._replace(running_mean=mean, running_var=variance, num_batches_tracked=None)
+            if x.is_cuda:
+                x = x.contiguous()  # cuDNN's channels-last backward cannot take batched gradients
         return batch_norm_act(x, *args._replace(residual=None))
 
 
