@@ -1,4 +1,7 @@
-"""The Triton convolver against float64, with each of its strategies."""
+"""The Triton convolutions against float64, with each of its strategies."""
+
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -139,6 +142,33 @@ def test_constant_statistics_beside_measured_ones(kernels, device):
     before = given.statistics[0].norm.mean.clone()
     check_all(kernels, given)
     assert_same_bits(given.statistics[0].norm.mean, before)
+
+
+@pytest.mark.parametrize("folded", [(0, 1), (1,)], ids=["both groups", "one group"])
+def test_folded_norms_only_add_their_bias(kernels, device, folded):
+    given = arguments("two groups", torch.float16, device, (2, 5, 6))
+    for index in folded:
+        norm = given.results[index].norm._replace(weight=None, mean=None, variance=None)
+        given.results[index] = given.results[index]._replace(norm=norm)
+    check_inference(kernels, given)
+
+
+def test_mish_relu6_and_gelu_in_the_prologue_and_the_epilogue(kernels, device):
+    layer = Layer([Part(8, "mish"), Part(8, "gelu")], [Part(8, "relu6"), Part(8, "gelu_tanh")])
+    check_all(kernels, Arguments(layer, (2, 5, 6), torch.float16, device))
+
+
+def test_the_fingerprint_covers_every_source_file():
+    kernels, read = loading.triton().kernels, Path.read_bytes
+    sources = list(Path(kernels.__file__).parent.rglob("*.py"))
+    assert {"activation.py", "pool.py", "kernels.py", "forward.py"} <= {path.name for path in sources}
+    prints = {kernels.fingerprint()}
+    for edited in sources:
+        with mock.patch.object(
+            Path, "read_bytes", lambda path, edited=edited: read(path) + b"#" * (path == edited)
+        ):
+            prints.add(kernels.fingerprint.__wrapped__())
+    assert len(prints) == 1 + len(sources)
 
 
 def test_frozen_weights(kernels, device):

@@ -74,6 +74,13 @@ def changing_shapes():
         pooled(ops.sppf_pool, feature_map((batch, 32 * side, side, side + 1)))
 
 
+def changing_norms():
+    """With and without a residual, and before and after `model.fuse()`."""
+    x, vector = feature_map((16, 64, 40, 40)).detach(), torch.empty(64, device="meta")
+    for epsilon, other, residual in (1e-3, vector, None), (1e-5, vector, x), (0, None, None):
+        ops.batch_norm_act(x, other, other, other, vector, False, eps=epsilon, residual=residual)
+
+
 SCENARIOS = {
     "block": lambda: block(feature_map((16, 64, 160, 160))),
     "24 channels": lambda: block(feature_map((16, 24, 160, 160), torch.bfloat16), residual=True),
@@ -87,6 +94,7 @@ SCENARIOS = {
         ops.spp_pool, feature_map((16, 128, 20, 20), torch.bfloat16, torch.contiguous_format)
     ),
     "changing shapes": changing_shapes,
+    "changing norms": changing_norms,
     "narrow 1x1": lambda: trained(NARROW, dtype=torch.bfloat16),
     "changing convolutions": changing_convolutions,
 }
@@ -140,6 +148,6 @@ def test_launches_compile(capability, release):
         names = process.run(capability, compiled_for, scenario, oldest=release == "oldest", executes=False)
         assert names, scenario
         if scenario.startswith("changing"):
-            assert len(names) == len(set(names)), "a new size caused a compilation"
+            assert len(names) == len(set(names)), "a new size or setting caused a compilation"
         if scenario == "changing convolutions":
             assert PRODUCTS & set(names) == (PRODUCTS if capability >= 80 else set())

@@ -15,7 +15,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 NOBODY, SEVERAL = -1, -2
 
 
-class Workspace:
+class Memory:
     """Every element of a launch's tensors, by address, with who last read and wrote it and when."""
 
     def __init__(self, tensors):
@@ -54,7 +54,7 @@ class Workspace:
             self.reader[at], self.read_at[at] = np.where(is_private, program, SEVERAL), self.barriers
 
 
-memory = Workspace([])
+memory = Memory([])
 _patched_modules = set()
 
 
@@ -71,7 +71,7 @@ def _start_launch(stock, executor, args, kwargs):
     global memory
     _patched_modules.clear()
     args, kwargs = stock(executor, args, kwargs)
-    memory = Workspace([value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)])
+    memory = Memory([value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)])
     return args, kwargs
 
 
