@@ -69,7 +69,8 @@ class Deferred(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached only from C++ code that nothing warned us of. Autograd has been passed by then."""
-        tensors = _realize_all((args, kwargs))
+        with torch.overrides.enable_reentrant_dispatch():  # the pending operators must not bypass it too
+            tensors = _realize_all((args, kwargs))
         is_attached = torch.is_grad_enabled() and operator is not torch.ops.aten.detach.default
         if is_attached and any(tensor.requires_grad for tensor in tensors):
             raise RuntimeError(
@@ -87,8 +88,8 @@ class Deferred(Tensor):
 def _realize_all(nested: Any) -> list[Deferred]:
     tensors = [leaf for leaf in compat.tree_leaves(nested) if type(leaf) is Deferred]
     for tensor in tensors:
-        if type(tensor) is Deferred:  # a view becomes real with its base
-            tensor.pending.owner.realize([tensor])
+        if pending := vars(tensor).get("pending"):  # its base or another thread may have made it real
+            pending.owner.realize([tensor])
     return tensors
 
 
@@ -116,7 +117,9 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 def _restriding(strides: tuple[int, ...]) -> Callable[[Tensor | None], Tensor | None]:
     def hook(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or compat.is_batched_gradient(gradient) or compat.are_transforms_active():
+        if gradient is None or gradient.layout != torch.strided:
+            return gradient
+        if compat.is_batched_gradient(gradient) or compat.are_transforms_active():
             return gradient
         return _with_strides(gradient, strides)
 
@@ -127,29 +130,56 @@ def become_real(tensor: Deferred) -> None:
     """Turn a computed tensor into an ordinary one with stock's strides, and its base and views with it."""
     while tensor.pending.view is not None:
         tensor = tensor.pending.view.base  # type: ignore[assignment]
-    _become(tensor, lambda value: _with_strides(value, tensor.pending.spec.strides))
+    _become(tensor, _with_strides(_value_of(tensor).detach(), tensor.pending.spec.strides), None)
 
 
-def _become(tensor: Deferred, memory_for: Callable[[Tensor], Tensor]) -> None:
-    """The value keeps its place in autograd's graph, where later steps may have read it, and changes only its
-    memory. So a hook or `autograd.grad` on it sees its whole gradient."""
-    pending, views = tensor.pending, live_views(tensor)
-    if (value := pending.value) is None:
+def _value_of(tensor: Deferred) -> Tensor:
+    if tensor.pending.value is None:
         raise RuntimeError("this tensor was never computed, because its model's forward pass failed")
-    memory = memory_for(value.detach())
+    return tensor.pending.value
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.new_empty(0)
+
+
+def _twin(value: Tensor) -> Tensor:
+    """A new tensor with the same memory and the same place in autograd's graph, as an unpacked one has."""
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        saver = _Save.apply(value)
+    return saver.grad_fn.saved_tensors[0]
+
+
+def _become(tensor: Deferred, memory: Tensor, stand_in: Tensor | None) -> None:
+    """The value keeps its place in autograd's graph, where later steps may have read it, and changes only its
+    memory. So a hook or `autograd.grad` on it sees its whole gradient.
+
+    A view whose base could not keep its value gets a `stand_in`, which is a view of the new base.
+    """
+    pending, views, value = tensor.pending, live_views(tensor), _value_of(tensor)
     has_moved = memory.data_ptr() != value.data_ptr() or memory.stride() != value.stride()
-    if has_moved and value.requires_grad:
-        value.data = memory
-    elif has_moved:
-        value = memory
-    compat.swap_tensors(tensor, value)
+    if stand_in is None and not value.requires_grad:
+        stand_in = memory.detach()
+    if stand_in is None:
+        if has_moved:
+            value.data = memory
+        try:
+            compat.swap_tensors(tensor, value)
+        except RuntimeError:  # `torch.profiler` holds weak references to the tensors whose shapes it records
+            stand_in = _twin(value)
+    if stand_in is not None:
+        compat.swap_tensors(tensor, stand_in)
     tensor.__class__ = Tensor  # type: ignore[assignment]
     del tensor.pending
-    if tensor.requires_grad:
+    if stand_in is None:
         compat.swap_tensors(value, tensor.view_as(tensor))  # a backward pass may still refer to this object
-        if has_moved:
-            tensor.register_hook(_restriding(pending.spec.dense(pending.spec.shape).strides))
+    if has_moved and tensor.requires_grad:
+        tensor.register_hook(_restriding(pending.spec.dense(pending.spec.shape).strides))
     for view in views:
         assert view.pending.view is not None
-        part = tensor.detach().narrow(1, view.pending.view.start, view.pending.spec.shape[1])
-        _become(view, lambda _, part=part: part)  # type: ignore[misc]
+        channels = 1, view.pending.view.start, view.pending.spec.shape[1]
+        part = tensor.detach().narrow(*channels)
+        _become(view, part, None if stand_in is None else tensor.narrow(*channels))

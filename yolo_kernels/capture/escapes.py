@@ -1,16 +1,17 @@
 """Notices the calls that can take a tensor without announcing it to `__torch_function__`.
 
-There are three: an `autograd.Function`, a TorchScript function, and a function of a C++ extension. Before
-any of them, every deferred tensor must become real.
+They are an `autograd.Function`, a TorchScript function, a function of a C++ extension, a hand-over to another
+thread, and a test like `type(x) is Tensor`. Before any of them, every deferred tensor must become real.
 """
 
 import cProfile
+import dis
 import functools
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
@@ -20,28 +21,10 @@ from ..runtime.torch_compat import ScriptFunction
 
 # Among PyTorch's native functions, these only read a setting or serve `__torch_function__` itself.
 _HARMLESS = (
-    *(
-        "get_",
-        "_get_",
-        "is_",
-        "_is_",
-        "_has_",
-        "_len_",
-        "_are_",
-        "_top_",
-        "_log_",
-        "_storage_id",
-        "_cuda_get",
-    ),
-    *(
-        "_cuda_is",
-        "_pop_torch_function",
-        "_push_on_torch_function",
-        "_set_grad_enabled",
-        "__enter__",
-        "__exit__",
-    ),
+    *"get_ _get_ is_ _is_ _has_ _len_ _are_ _top_ _log_ _storage_id _cuda_get _cuda_is".split(),
+    *"_pop_torch_function _push_on_torch_function _set_grad_enabled __enter__ __exit__".split(),
 )
+_COMPARISONS = "IS_OP", "COMPARE_OP", "CONTAINS_OP"
 _ANNOUNCED_MODULES = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 
 
@@ -85,31 +68,51 @@ def _is_foreign(module: str, name: str) -> bool:
     package = module.partition(".")[0]
     if package == "torch":
         return module not in _ANNOUNCED_MODULES and not name.startswith(_HARMLESS)
+    if package in ("_thread", "_queue"):
+        return not name.startswith(_HARMLESS)
     # A clock counts as foreign, so that code which times its layers measures their work.
     return package == "time" or package not in (*sys.stdlib_module_names, "yolo_kernels")
 
 
-def enters_compiled_code(caller: FrameType) -> bool:
+@functools.lru_cache(1024)
+def _tests_exact_type(code: CodeType) -> bool:
+    """Whether it has the likes of `type(x) is torch.Tensor`, which is false of a deferred tensor."""
+    if not {"type", "__class__"}.intersection(code.co_names):
+        return False
+    steps = list(dis.get_instructions(code))
+    after_tensor = (steps[i + 1 : i + 6] for i, step in enumerate(steps) if step.argval == "Tensor")
+    return any(step.opname in _COMPARISONS for following in after_tensor for step in following)
+
+
+def _enters_compiled_code(caller: FrameType) -> bool:
     """Whether this frame is the wrapper of a `torch.compile`, rather than of `torch.compiler.disable`."""
     return caller.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "callback" in caller.f_locals
 
 
 class NativeCallWatch:
-    """Between `start` and `stop`, calls `notify(caller)` before each native function of another package.
+    """Between `start` and `stop`, calls `notify(reason)` before each native function of another package.
+
+    There is a `reason` if the rest of the forward pass must run as written.
 
     It is Python's profiling hook, which is slow, so the recorder uses it only on code that is new to it.
     """
 
-    def __init__(self, notify: Callable[[FrameType], None]) -> None:
+    def __init__(self, notify: Callable[[str | None], None]) -> None:
         self._notify = weakref.WeakMethod(notify)  # its owner holds this object
         self._previous: Any = None
         self.is_on = False
 
-    def _on_event(self, caller: FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and not isinstance(owner := function.__self__, Tensor):
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        notify: Any = self._notify
+        if event == "call":
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in ("torch", "yolo_kernels") and _tests_exact_type(frame.f_code):
+                notify()(f"`{frame.f_code.co_name}` tests the exact type of a tensor")
+        elif event == "c_call":
+            owner, name = function.__self__, function.__name__
             module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
-            if _is_foreign(module, function.__name__):
-                self._notify()(caller)  # type: ignore[misc]
+            if name == "as_subclass" if isinstance(owner, Tensor) else _is_foreign(module, name):
+                notify()("a part of the model is compiled" if _enters_compiled_code(frame) else None)
 
     def start(self) -> bool:
         """Returns whether it is on. It is not under a native profiler that could not be put back."""
@@ -123,6 +126,8 @@ class NativeCallWatch:
         if not self.is_on:
             return
         self.is_on = False
+        if sys.getprofile() != self._on_event:  # the model's code has started a profiler of its own
+            return
         if isinstance(self._previous, cProfile.Profile):
             self._previous.enable()
         else:

@@ -8,7 +8,6 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,20 +19,25 @@ from torch.overrides import TorchFunctionMode
 from ..runtime import torch_compat as compat
 from ..runtime.dispatch import TransparentMode, is_traced
 from . import rules
+from .as_written import returns_its_argument, tensors_in, work_as_written
 from .deferred import METADATA, Deferred, become_real
-from .escapes import Interceptor, NativeCallWatch, enters_compiled_code
+from .escapes import Interceptor, NativeCallWatch
 from .lowering import Schedule
 from .rules import FIRST_OPERATORS, RULES
 from .session import Session
 from .settings import Settings, current_settings, restored
 from .stages import Values
-from .tape import CONSTANTS, Tape
+from .tape import Tape
 from .tree import Node
-from .work import Summary, Work, stock_work, summarize
+from .work import Summary, Work, summarize
 
 _BATCH_NORM = F.batch_norm
 _READS_AUTOGRAD = Tensor.grad_fn.__get__  # type: ignore[attr-defined]
+_GETS_DATA, _SETS_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _ORDINARY = torch.empty(0, device="meta")
+
+frozen_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+"""These learn from a weight's version that it has changed, so a write through `.data` must advance it too."""
 
 
 class _Thread(threading.local):
@@ -76,6 +80,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
         self.unrecorded: list[Work] = []
         self._computed: list[weakref.ref[Any]] = []
         self._counter: Tensor | None = None
+        self._thread_id, self._lock = threading.get_ident(), threading.RLock()
+        """Another thread that is handed a deferred tensor runs the pending operators itself."""
         self._watch = NativeCallWatch(self._before_native_call)
         self._watched: Node | None = None
         """The node after which the user's code has been watched, and has made no native call so far."""
@@ -115,6 +121,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
                 return function(*args, **kwargs)
         if self._watch.is_on:
             self._watch.stop()
+        self._lock.acquire()
         self.is_busy, before = True, self.tape.node
         try:
             # BatchNorm counts the batch just before it normalises. Our kernels do both at once.
@@ -128,7 +135,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
                 and current_settings(self._device_type) == self.settings
                 and not self.stop_reason
             ):
-                if Deferred in types or function in FIRST_OPERATORS:
+                if (args and Deferred in types) or function in FIRST_OPERATORS:
                     if (result := self.tape.append(function, args, kwargs)) is not None:
                         return result
                 elif function is Tensor.add_ and _is_count(args, kwargs):
@@ -137,6 +144,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
             return self._run_now(function, args, kwargs)
         finally:
             self.is_busy = False
+            self._lock.release()
             if self._watched is not None or self.tape.node.watched != self.session.epoch:
                 self._resume_watch(before)
 
@@ -145,14 +153,13 @@ class Recorder(TorchFunctionMode, TransparentMode):
         node = self.tape.node
         if self._watched is not None and self._watched is not node:
             self._watched.watched, self._watched = self.session.epoch, None
-        if node.watched != self.session.epoch and self._watch.start() and node is not before:
+        is_new = node.watched != self.session.epoch and not self.stop_reason
+        if is_new and self._watch.start() and node is not before:
             self._watched = node
 
-    def _before_native_call(self, caller: FrameType) -> None:
+    def _before_native_call(self, stop_reason: str | None) -> None:
         if not self.is_busy:
-            self._watched = None
-            if enters_compiled_code(caller):
-                self.stop_reason = "a part of the model is compiled"
+            self._watched, self.stop_reason = None, self.stop_reason or stop_reason
             self.realize_all()
 
     @contextlib.contextmanager
@@ -170,23 +177,26 @@ class Recorder(TorchFunctionMode, TransparentMode):
                 self._watch.start()
 
     def _run_now(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if function is Tensor.expand_as and len(args) == 2:  # it needs only the other's shape
-            function, args = Tensor.expand, (args[0], args[1].shape)
-        elif _returns_its_argument(function, args, kwargs):
+        if function is Tensor.expand_as and len(args) == 2 and type(args[1]) is Deferred:
+            function, args = Tensor.expand, (args[0], args[1].shape)  # it needs only the other's shape
+        elif returns_its_argument(function, args, kwargs):
             return args[0]
-        tensors = _tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         if function == _READS_AUTOGRAD and type(args[0]) is Deferred:
             self.stop("something reads autograd's graph, which must then be PyTorch's own")
+        elif function is compat.make_dual:
+            self.stop("forward-mode autograd has no fused form")
         for tensor in tensors:
             if type(tensor) is Deferred:
                 tensor.pending.owner.realize([tensor])
         if self.tape and self.tape.must_run_before(function, kwargs, tensors):
             self.flush()
+        if function in (_GETS_DATA, _SETS_DATA) and self.session in frozen_sessions:
+            if function == _GETS_DATA:
+                return args[0].detach()  # unlike `.data`, it shares the version
+            compat.increment_versions(args[:1])
         result = function(*args, **kwargs)
-        if type(result) is Tensor and not (result.is_nested or compat.is_view(result)):
-            self.unrecorded += stock_work(
-                function, tensors, result, self.stop_reason, function in FIRST_OPERATORS
-            )
+        self.unrecorded += work_as_written(function, kwargs, tensors, result, self.stop_reason)
         return result
 
     def take_schedule(self, held: Iterable[int]) -> tuple[Schedule, Values]:
@@ -198,8 +208,11 @@ class Recorder(TorchFunctionMode, TransparentMode):
 
     def flush(self, as_written: bool = False) -> None:
         """Run the pending operators. Their results stay deferred, in the kernels' layout."""
-        if not self.tape:
-            return
+        with self._lock:
+            if self.tape:
+                self._run_tape(as_written)
+
+    def _run_tape(self, as_written: bool) -> None:
         with self.working():
             held, values, last = self.tape.held(), self.tape.values, self.tape.node
             schedule, self.tape = self.tape.close(held)
@@ -213,9 +226,9 @@ class Recorder(TorchFunctionMode, TransparentMode):
                 schedule.run(
                     values, self.session, self.session.graphs if self.uses_graphs else None, position
                 )
-        for slot, tensor in held.items():
-            tensor.pending.value = values[slot]
-        self._computed += map(weakref.ref, held.values())
+            for slot, tensor in held.items():
+                tensor.pending.value = values[slot]
+            self._computed += map(weakref.ref, held.values())
 
     def computed(self, tensors: Sequence[Any]) -> list[Tensor]:
         """The values of these, in the kernels' layout, for code of ours that takes any."""
@@ -224,8 +237,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
 
     def realize(self, tensors: Sequence[Any]) -> None:
         """Make these real. Pending operators may read them, so those run first."""
-        self.flush()
         with self.working():
+            self.flush()
             for tensor in tensors:
                 if type(tensor) is Deferred:
                     become_real(tensor)
@@ -249,16 +262,20 @@ class Recorder(TorchFunctionMode, TransparentMode):
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Our own operators are not recorded, and run under the settings in which the user's were."""
-        was_busy, self.is_busy = self.is_busy, True
-        is_same = self.has_same_settings()
+        is_own_thread, is_same = threading.get_ident() == self._thread_id, self.has_same_settings()
+        was_busy = self.is_busy
+        if is_own_thread:
+            self.is_busy = True
         try:
             with (
+                self._lock,
                 compat.without_torch_function(),
                 contextlib.nullcontext() if is_same else restored(self.settings, self._device_type),
             ):
                 yield
         finally:
-            self.is_busy = was_busy
+            if is_own_thread:
+                self.is_busy = was_busy
 
     def work(self) -> dict[int, Work]:
         """That of each recorded operator which has run, by its position."""
@@ -281,28 +298,11 @@ def _is_count(args: Any, kwargs: dict[str, Any]) -> bool:
     return is_one and type(tensor) is Tensor and tensor.dtype == torch.int64 and tensor.dim() == 0
 
 
-def _returns_its_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if not args or type(args[0]) is not Deferred:
-        return False
-    if function in (F.dropout, F.dropout2d):
-        return kwargs.get("training") is False and 0 <= kwargs.get("p", 0) <= 1 and args[0].dim() == 4
-    return function is Tensor.contiguous and len(args) == 1 and not kwargs and args[0].is_contiguous()
-
-
-def _tensors_in(nested: Any) -> list[Tensor]:
-    if isinstance(nested, Tensor):
-        return [nested]
-    if isinstance(nested, tuple | list | dict):
-        items = nested.values() if isinstance(nested, dict) else nested
-        return [tensor for item in items if type(item) not in CONSTANTS for tensor in _tensors_in(item)]
-    return []
-
-
-def call_recorded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_recorded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call one of our own functions that has a rule, as PyTorch's functions are: through the active modes."""
     if _thread.recorder is None or _thread.recorder.is_busy:
         return function(*args, **kwargs)
-    return torch.overrides.handle_torch_function(function, _tensors_in(args[:2]), *args, **kwargs)
+    return torch.overrides.handle_torch_function(function, tensors_in(args[:2]), *args, **kwargs)
 
 
 def deferred_call(

@@ -292,6 +292,7 @@ def _interpolate(
     """PyTorch finds the source pixel in float32, which is exact for powers of two."""
     x = input.spec
     is_plain = rest.get("align_corners") is None and not rest.get("antialias")
+    is_plain &= size is None or not rest.get("recompute_scale_factor")
     if mode == "nearest" and is_plain and _fits_plan(input, may_be_wider=True):
         for scale in (2, 4, 8):
             sides = scale * x.shape[2], scale * x.shape[3]

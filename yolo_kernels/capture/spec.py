@@ -18,8 +18,10 @@ class Spec(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Spec":
-        dtype = tensor.dtype
-        return Spec(tuple(tensor.shape), tensor.stride(), dtype, tensor.device, tensor.requires_grad, dtype)
+        """A tensor without ordinary memory, such as a sparse one, is on no device that is recorded."""
+        dtype, is_ordinary = tensor.dtype, tensor.layout == torch.strided and not tensor.is_quantized
+        device = tensor.device if is_ordinary else torch.device("meta")
+        return Spec(tuple(tensor.shape), tensor.stride(), dtype, device, tensor.requires_grad, dtype)
 
     @property
     def is_map(self) -> bool:

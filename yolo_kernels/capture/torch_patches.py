@@ -1,8 +1,9 @@
 """Tells whether someone has replaced one of PyTorch's own functions.
 
 A wrapper around `F.silu` cannot be recorded: the original announces its calls under the name `F.silu`, which
-now means the wrapper, and the wrapper would run twice. So the model then runs as written. Patches of layers,
-such as `nn.Conv2d.forward`, are no such problem.
+now means the wrapper, and the wrapper would run twice. A wrapper around `torch.batch_norm` would be missed by
+our kernels, and one around `torch.cat` would be applied to our own calls. So the model then runs as written.
+Patches of layers, such as `nn.Conv2d.forward`, are no such problem.
 """
 
 import os
@@ -13,8 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_TORCH_FOLDER = os.path.dirname(torch.__file__)
-_NAMESPACES = {"torch.nn.functional": vars(F), "torch.Tensor": vars(Tensor)}
+from ..runtime.torch_compat import native_layers, operator_names
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_NAMESPACES = {
+    "torch.nn.functional": vars(F),
+    "torch.Tensor": vars(Tensor),
+    "torch": vars(torch),
+    native_layers.__name__: vars(native_layers),
+}
 _PRINTING = ("__repr__", "__str__", "__format__")
 
 
@@ -25,6 +33,11 @@ def is_torchs(function: Any) -> bool:
     return not is_callable_object or type(function).__module__ in ("builtins", "typing", "collections.abc")
 
 
+def _is_operator(owner: str, name: str) -> bool:
+    """Wrappers of the others, such as `torch.load` or a tensor's `__repr__`, do no harm."""
+    return name in operator_names if owner == "torch" else name not in _PRINTING
+
+
 class _Verdict:
     values: list[Any] = []  # noqa: RUF012
     name: str | None = None
@@ -32,13 +45,13 @@ class _Verdict:
 
 def patched_function() -> str | None:
     """The name of a function that has been replaced, if any has."""
-    values = [*vars(F).values(), *vars(Tensor).values()]
+    values = [*vars(F).values(), *vars(Tensor).values(), *vars(torch).values(), *vars(native_layers).values()]
     if values != _Verdict.values:
         names = (
             f"{owner}.{name}"
             for owner, namespace in _NAMESPACES.items()
             for name, value in list(namespace.items())
-            if name not in _PRINTING and not is_torchs(value)
+            if _is_operator(owner, name) and not is_torchs(value)
         )
         _Verdict.name, _Verdict.values = next(names, None), values
     return _Verdict.name

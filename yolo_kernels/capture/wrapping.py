@@ -5,8 +5,11 @@ and a pickled model still loads where this package is not installed. A wrapper s
 since copies of the model may need it. It calls the original for any instance that is not switched on.
 """
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -55,21 +58,35 @@ def has_hooks(module: nn.Module) -> bool:
 def wrap(kind: type, name: str, around: Function, is_on: Function = is_switched_on) -> None:
     """Make the method `name` of a class call `around(method, module, args, kwargs)` for switched modules."""
     stock, own = getattr(kind, name), vars(kind).get(name)
-    if around in _arounds.get(stock, ()):
-        return
+    if around in _arounds.get(stock, ()) or not (own is None or isinstance(own, FunctionType)):
+        return  # it is wrapped already, or is the likes of a static method
 
-    def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Looked up on each call, since tracers replace `nn.Module.__call__` for a while."""
         return getattr(super(kind, self), name)(*args, **kwargs)  # type: ignore[arg-type]
 
     method = own or inherited
 
-    @functools.wraps(stock)
-    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return around(method, self, args, kwargs) if is_on(self) else method(self, *args, **kwargs)
 
-    _originals[wrapper], _arounds[wrapper] = original(stock), (*_arounds.get(stock, ()), around)
-    setattr(kind, name, wrapper)
+    # TorchScript compiles the original's source, but looks its names up in the scope of the wrapper.
+    scope = _scope_of(stock) if name == "forward" else globals()
+    new = functools.wraps(stock)(FunctionType(wrapper.__code__, scope, closure=wrapper.__closure__))
+    _originals[new], _arounds[new] = original(stock), (*_arounds.get(stock, ()), around)
+    setattr(kind, name, new)
+
+
+def _scope_of(function: Function) -> dict[str, Any]:
+    """The global and enclosing variables that a function sees."""
+    function, enclosing = inspect.unwrap(function), {}
+    if not isinstance(function, FunctionType):
+        return globals()
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has not been assigned yet
+            enclosing[name] = cell.cell_contents
+    enclosing.pop("__class__", None)  # `super()` adds it
+    return function.__globals__ | enclosing if enclosing else function.__globals__
 
 
 def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:

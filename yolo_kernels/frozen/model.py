@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..capture import entry
-from ..capture.copying import copy_of
-from ..capture.wrapping import has_hooks, modules_of
+from ..capture.copying import copy_of, without_wrappers
+from ..capture.recorder import frozen_sessions
+from ..capture.wrapping import modules_of
 from ..cuda_graphs.cache import GraphCache, is_graphable
 from ..families import registry
 from ..ops.nms import OP as NMS
@@ -31,6 +32,7 @@ class Frozen:
     def __init__(self, model: nn.Module) -> None:
         """Takes a model in evaluation mode that nothing else holds."""
         self._model, self._session, self._graphs = patch(model), FrozenSession(model), GraphCache()
+        frozen_sessions.add(self._session)
         for module in model.modules():  # a wrapper that takes no tensor leaves the recording to its children
             vars(module)[entry.SESSION] = self._session
         tensors = (module.weight for module in model.modules() if isinstance(module, nn.Conv2d))
@@ -132,7 +134,9 @@ class Frozen:
                 run = functools.partial(body.run, trace=trace, finish=finish)
                 return self._graphs(lambda inputs, _: run(inputs[0]), [x], [], (key, trace.schedule), 0)
         except RuntimeError as error:
-            if any(side % (stride := int(self.stride.max())) for side in x.shape[2:]):
+            if isinstance(self.stride, Tensor) and any(
+                side % (stride := int(self.stride.max())) for side in x.shape[2:]
+            ):
                 raise ValueError(
                     f"the images' sides must be multiples of the model's stride, {stride}"
                 ) from error
@@ -148,15 +152,6 @@ def restore(version: int, model: nn.Module) -> Frozen:
     return freeze(model)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """DistributedDataParallel, DataParallel and `torch.compile` compute nothing of their own."""
-    children = list(model.children())
-    is_transparent = type(model).__module__.startswith(("torch.nn.parallel.", "torch._dynamo."))
-    return (
-        _unwrapped(children[0]) if is_transparent and len(children) == 1 and not has_hooks(model) else model
-    )
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
 def freeze(model: nn.Module) -> Frozen:
@@ -167,4 +162,6 @@ def freeze(model: nn.Module) -> Frozen:
     the snapshot, any number of threads may call it at once, and `torch.save` saves it.
     """
     modules_of(model)
-    return Frozen(copy_of(_unwrapped(model)).eval().requires_grad_(False))
+    snapshot = copy_of(without_wrappers(model))
+    snapshot.eval()  # an overridden `train` often returns nothing
+    return Frozen(snapshot.requires_grad_(False))

@@ -5,14 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..capture import entry, recorder
-from ..capture.copying import copy_of
+from ..capture.as_written import tensors_in, work_as_written
+from ..capture.copying import copy_of, without_wrappers
+from ..capture.recorder import Recorder
 from ..capture.torch_patches import patched_function
 from ..capture.work import Summary, Work, summarize
 from ..capture.wrapping import is_switched_on, modules_of
 from ..ops.batch_norm_act import OP as BATCH_NORM
-from ..runtime.dispatch import KERNEL_DTYPES
+from ..runtime.dispatch import KERNEL_DTYPES, TransparentMode
+from ..runtime.torch_compat import BatchNorm
 
 _SIDE = 256  # of the made-up picture: a multiple of every usual stride
 
@@ -80,45 +84,87 @@ def _made_up_input(model: nn.Module) -> Tensor:
     return first.weight.new_zeros(2, channels, _SIDE, _SIDE).detach()
 
 
+class _Outside(TorchFunctionMode, TransparentMode):
+    """Counts the work that no recorder sees, as in the head of a model whose backbone alone is patched."""
+
+    def __init__(self) -> None:
+        self.works: list[Work] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs := kwargs or {}))
+        if not torch.compiler.is_dynamo_compiling() and recorder.current() is None:
+            reason = "it is outside every patched module that is called on a plain tensor"
+            self.works += work_as_written(function, kwargs, tensors_in((args, kwargs)), result, reason)
+        return result
+
+
+class _LocalBatchNorm(BatchNorm):
+    """Stands in for SyncBatchNorm, which would wait for ranks that do not call `explain`."""
+
+    def _check_input_dim(self, _: Tensor) -> None:
+        pass
+
+
+class _Mark(NamedTuple):
+    """How much had been done when a block was entered or left."""
+
+    recording: Recorder | None
+    recorded: int
+    unrecorded: int
+    finished: int
+    outside: int
+
+
 class _Spans:
-    """Notes which of the recorder's operators each block calls."""
+    """Notes which of the operators each block calls."""
 
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
-        self._marks: dict[nn.Module, list[Any]] = {}
+        self.outside = _Outside()
+        self.finished: dict[Recorder, dict[int, Work]] = {}
+        self._marks: dict[nn.Module, list[tuple[_Mark, _Mark]]] = {}
         for block in blocks:
             self._marks[block] = []
             # A hook would make a head run as written, so the instance's own call is wrapped instead.
             vars(block)["_call_impl"] = self._marking(block, block._call_impl)
 
-    def _marking(self, block: nn.Module, call: Any) -> Any:
-        def mark() -> Any:
-            own = recorder.current()
-            return own and (own, own.tape.node.depth, len(own.unrecorded))
+    def note(self, _: nn.Module, recording: Recorder) -> None:
+        self.finished[recording] = recording.work()
 
+    def mark(self) -> _Mark:
+        own = recorder.current()
+        counts = (0, 0) if own is None else (own.tape.node.depth, len(own.unrecorded))
+        return _Mark(own, *counts, len(self.finished), len(self.outside.works))
+
+    def _marking(self, block: nn.Module, call: Any) -> Any:
         def marked(*args: Any, **kwargs: Any) -> Any:
-            start, result = mark(), call(*args, **kwargs)
-            self._marks[block].append((start, mark()))
+            start, result = self.mark(), call(*args, **kwargs)
+            self._marks[block].append((start, self.mark()))
             return result
 
         return marked
 
-    def work(self, block: nn.Module, recorded: dict[Any, dict[int, Work]]) -> list[Work]:
-        works: list[Work] = []
-        for start, end in self._marks[block]:
-            if start is not None and (own := recorded.get(start[0])) is not None:
-                works += [own[position] for position in range(start[1], end[1]) if position in own]
-                works += start[0].unrecorded[start[2] : end[2]]
+    def between(self, start: _Mark, end: _Mark) -> list[Work]:
+        works = self.outside.works[start.outside : end.outside]
+        for inner, recorded in [*self.finished.items()][start.finished : end.finished]:
+            works += [*recorded.values(), *inner.unrecorded]
+        if start.recording is not None and (own := self.finished.get(start.recording)) is not None:
+            works += [own[position] for position in range(start.recorded, end.recorded) if position in own]
+            works += start.recording.unrecorded[start.unrecorded : end.unrecorded]
         return works
+
+    def work(self, block: nn.Module) -> list[Work]:
+        return [work for marks in self._marks[block] for work in self.between(*marks)]
 
 
 def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanation:
     """What share of the model's work a call would fuse now, and the main reason for the rest.
 
     It calls a copy of the model once, on `inputs` or else on a made-up batch of pictures. The result is
-    also a list with one `Row` for each block, which `details` prints.
+    also a list with one `Row` for each block, which `details` prints. Of DistributedDataParallel or
+    `torch.compile`, it describes the model inside.
     """
     modules_of(model)
-    is_made_up, twin = not inputs, copy_of(model)
+    is_made_up, twin = not inputs, copy_of(without_wrappers(model))
     inputs = inputs or (_made_up_input(twin),)
     blocks = {name: m for name, m in modules_of(twin) if not type(m).__module__.startswith("torch.")}
     x = entry.first_tensor(inputs)
@@ -126,12 +172,17 @@ def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanatio
         rows = (Row(name, type(block).__name__, None, reason, 0.0) for name, block in blocks.items())
         return Explanation(rows, Summary(0.0, reason), details)
 
-    spans, recordings = _Spans(blocks.values()), []
+    for module in twin.modules():
+        if type(module) is nn.SyncBatchNorm:
+            module.__class__ = _LocalBatchNorm  # type: ignore[assignment]
+    spans = _Spans(blocks.values())
+    start = spans.mark()
     gpus = {p.device.index for p in twin.parameters() if p.is_cuda}
     try:
         with (
             torch.random.fork_rng(gpus),
-            entry.using(listeners=(lambda _, own: recordings.append(own),), graphs_training=False),
+            entry.using(listeners=(spans.note,), graphs_training=False),
+            spans.outside,
         ):
             twin(*inputs)
     except Exception as error:
@@ -140,12 +191,11 @@ def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanatio
                 f"the model failed on a made-up batch ({error}). Pass one: explain(model, images)"
             ) from error
         raise
-    recorded = {recording: recording.work() for recording in recordings}
-    whole = summarize(work for own, works in recorded.items() for work in (*works.values(), *own.unrecorded))
-    backend = BATCH_NORM.backend(recordings[0].device).name if recordings else None
+    whole = summarize(spans.between(start, spans.mark()))
+    backend = next((BATCH_NORM.backend(recording.device).name for recording in spans.finished), None)
 
     def row(name: str, block: nn.Module) -> Row:
-        share, reason = summarize(spans.work(block, recorded))
+        share, reason = summarize(spans.work(block))
         return Row(name, type(block).__name__, backend if share >= 0.5 else None, reason, share)
 
     return Explanation((row(*item) for item in blocks.items()), whole, details)
