@@ -279,7 +279,7 @@ def test_a_wrapper_around_a_function_runs_once(monkeypatch, owner, name):
     model(x)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: original(*args, **kwargs).sin())
     torch.testing.assert_close(model(x), stock(x), rtol=1e-4, atol=1e-4)
-    assert owner is torch or yk.explain(model, x).reason.endswith(f"{name} has been replaced")
+    assert yk.explain(model, x).reason.endswith(f"{name} has been replaced")
 
 
 @pytest.mark.parametrize("is_inside", [False, True])

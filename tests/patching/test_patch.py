@@ -172,7 +172,7 @@ def test_blocks(block, calls):
         ),
         (lambda block: setattr(block, "act", nn.ELU()), "elu has no fused form"),
         (lambda block: setattr(block, "bn", nn.GroupNorm(2, 8)), "has no fused form"),
-        (lambda block: setattr(block.bn, "momentum", None), None),
+        (lambda block: setattr(block.bn, "momentum", None), "has no fused form"),
         (lambda block: setattr(block.conv, "padding_mode", "reflect"), "pad has no fused form"),
         (lambda block: setattr(block, "conv", nn.Conv2d(8, 8, 1)), None),
         (lambda block: nn.utils.parametrizations.weight_norm(block.conv), "weight_norm has no fused form"),

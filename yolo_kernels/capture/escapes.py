@@ -108,7 +108,7 @@ class NativeCallWatch:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package not in ("torch", "yolo_kernels") and _tests_exact_type(frame.f_code):
                 notify()(f"`{frame.f_code.co_name}` tests the exact type of a tensor")
-        elif event == "c_call":
+        elif event == "c_call" and frame.f_globals.get("__package__") != __package__:  # not the tape's own
             owner, name = function.__self__, function.__name__
             module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
             if name == "as_subclass" if isinstance(owner, Tensor) else _is_foreign(module, name):

@@ -158,6 +158,7 @@ def _batch_norm(
     counter: Value | None = None,
     group: Opaque | None = None,
 ) -> Verdict | None:
+    """With `momentum=None`, BatchNorm has no `counter` left, and a new momentum on every step."""
     x, tensors = input.spec, (running_mean, running_var, weight, bias)
     vectors = [value.spec for value in tensors if value is not None]
     if (
@@ -168,6 +169,7 @@ def _batch_norm(
         or (running_mean is None and not training)
         or any(value is not None and value.spec.requires_grad for value in (running_mean, running_var))
         or (counter is not None and not training)
+        or (counter is None and training and running_mean is not None)
         or not (isinstance(momentum, int | float) and isinstance(eps, int | float) and eps > 0)
     ):
         return None
