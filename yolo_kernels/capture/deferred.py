@@ -67,7 +67,7 @@ class Deferred(Tensor):
         return function(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only from C++ code that nothing warned us of. Autograd has been passed by then."""
         with torch.overrides.enable_reentrant_dispatch():  # the pending operators must not bypass it too
             tensors = _realize_all((args, kwargs))

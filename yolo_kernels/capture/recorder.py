@@ -32,7 +32,7 @@ from .tree import Node
 from .work import Summary, Work, summarize
 
 _BATCH_NORM = F.batch_norm
-_READS_AUTOGRAD = Tensor.grad_fn.__get__  # type: ignore[attr-defined]
+_READS_AUTOGRAD = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _GETS_DATA, _SETS_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _ORDINARY = torch.empty(0, device="meta")
 

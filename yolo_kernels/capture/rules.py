@@ -137,9 +137,8 @@ def batch_norm(
 ) -> Tensor:
     """`F.batch_norm`, with BatchNorm's count of batches, and with SyncBatchNorm's process group."""
     if group is not None:
-        return ops.batch_norm_act(
-            *args, **kwargs, act="none", num_batches_tracked=counter, process_group=group.value
-        )
+        kwargs |= {"act": "none", "num_batches_tracked": counter, "process_group": group.value}
+        return ops.batch_norm_act(*args, **kwargs)
     if counter is not None:
         counter.add_(1)
     return F.batch_norm(*args, **kwargs)

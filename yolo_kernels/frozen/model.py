@@ -80,7 +80,7 @@ class Frozen:
                 "detect needs a model with one known head. If yours returns YOLOv5's predictions, call "
                 "`yk.non_max_suppression(frozen(x))`"
             )
-        options = {
+        options: dict[str, Any] = {
             "conf_thres": fraction("conf_thres", conf_thres),
             "iou_thres": fraction("iou_thres", iou_thres),
             "classes": chosen_classes(classes, self.nc),
