@@ -13,6 +13,8 @@ from tests.support.layers import Arguments, Layer, Part
 from yolo_kernels import ops
 from yolo_kernels.conv.autotune.backend import AutotunedConv
 from yolo_kernels.kernels import loading
+from yolo_kernels.kernels.arguments import Normalization
+from yolo_kernels.reference.batch_norm_act import ACTIVATIONS
 from yolo_kernels.runtime import dispatch
 
 card, sass = pytest.importorskip("tests.ptx.card"), pytest.importorskip("tests.ptx.sass")
@@ -78,7 +80,8 @@ def changing_norms():
     """With and without a residual, and before and after `model.fuse()`."""
     x, vector = feature_map((16, 64, 40, 40)).detach(), torch.empty(64, device="meta")
     for epsilon, other, residual in (1e-3, vector, None), (1e-5, vector, x), (0, None, None):
-        ops.batch_norm_act(x, other, other, other, vector, False, eps=epsilon, residual=residual)
+        norm = Normalization(other, vector, other, other, epsilon, ACTIVATIONS.index("silu"), 0.0)
+        loading.triton().kernels.batch_norm_forward(x, residual, x, True, norm, None)
 
 
 SCENARIOS = {

@@ -128,6 +128,8 @@ def forward(chip: Chip, window: Window, is_activated: bool, small: bool) -> Tile
         depth = _block(window.columns, chip.widest)
     is_resident = depth >= window.columns
     is_heavy = max(channels, depth) > 32 if is_resident else is_activated and channels > 64
+    if chip.is_roomy and is_resident and is_activated and min(channels, depth) == 32:
+        is_heavy = True  # three programs leave no room for 128 pixels beside the per-thread statistics
     pixels = 64 if small or is_ragged or is_heavy or chip.element_size == 4 else 128
     straddles_taps = window.columns > inputs and math.gcd(inputs, depth) < min(inputs, depth)
     is_busy = is_activated or (straddles_taps and pixels > 64)
