@@ -158,7 +158,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
             self._watched = node
 
     def _before_native_call(self, stop_reason: str | None) -> None:
-        if not self.is_busy:
+        # The dispatcher itself may run Python, as when it imports. A flush there would bypass autograd.
+        if not (self.is_busy or compat.is_below_autograd()):
             self._watched, self.stop_reason = None, self.stop_reason or stop_reason
             self.realize_all()
 

@@ -141,3 +141,8 @@ native_layers = torch._C._nn  # what the functions of torch.nn.functional call
 operator_names = frozenset(dir(torch._C._VariableFunctions))  # those of `torch.cat` and its like
 BatchNorm = nn.modules.batchnorm._BatchNorm
 make_dual = torch._make_dual
+
+
+def is_below_autograd() -> bool:
+    """Whether this code was called by PyTorch's dispatcher, after an operator had passed autograd."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
