@@ -162,6 +162,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
         if not (self.is_busy or compat.is_below_autograd()):
             self._watched, self.stop_reason = None, self.stop_reason or stop_reason
             self.realize_all()
+            if self.stop_reason:  # nothing more is deferred, and Dynamo would compile the watch itself
+                self._watch.stop()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
