@@ -23,6 +23,7 @@ from yolo_kernels.capture import stages
 from yolo_kernels.cuda_graphs import cache, pool
 from yolo_kernels.cuda_graphs.tensors import borrowed
 from yolo_kernels.kernels import allocation, devices, loading
+from yolo_kernels.kernels.recording import recordable
 from yolo_kernels.ops import use_convolutions
 from yolo_kernels.plan import replay
 from yolo_kernels.runtime.dispatch import TransparentMode
@@ -166,6 +167,7 @@ def _faked():
         mock.patch.object(replay, "PLAIN_RUNS", -1),  # a plan's own replays allocate out of its sight
         mock.patch.object(stages, "_LEAST_VALUES_PER_WEIGHT", 0),  # on a GPU, any size runs as a plan
         mock.patch.multiple(kernels, **launches),
+        mock.patch.dict(vars(recordable(kernels)), {"_kernels": kernels}, clear=True),  # it caches them
         mock.patch.object(kernels, "head_loss_scratch_bytes", lambda *_: 2**22),  # a GPU's goes by shapes
         mock.patch.object(devices, "_constant_on_gpu", constants),
     ):

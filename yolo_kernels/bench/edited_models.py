@@ -34,7 +34,7 @@ def _is_c3(layer: Any) -> bool:
 
 
 def _is_downsampling(layer: Any) -> bool:
-    return type(layer) is Conv and layer.i > 0 and layer.conv.stride == (2, 2)
+    return layer.i > 0 and type(layer) is Conv and layer.conv.stride == (2, 2)
 
 
 def _attending(attention: Callable[[int], nn.Module]) -> Edit:

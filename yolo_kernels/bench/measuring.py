@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..conv.autotune.backend import settle
-from ..runtime.torch_compat import tree_leaves
 from ..plan.replay import PLAIN_RUNS
+from ..runtime.torch_compat import tree_leaves
 from .case import Case, Contest, Run, Setup
 from .memory import peak_bytes
 

@@ -137,7 +137,7 @@ def _has_kernel(op: str, x: Any) -> bool:
     return type(x) is Tensor and x.dim() == 4 and takes_registered_op(op, x)
 
 
-def call_keeping_kernels(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_keeping_kernels(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)` under KeepKernels, which nested modules enter only once."""
     if function_mode_count() and isinstance(function_mode_at(function_mode_count() - 1), KeepKernels):
         return function(*args, **kwargs)

@@ -24,20 +24,19 @@ class Layer(NamedTuple):
     def norm_act(self, values: Any) -> NormActArgs:
         _, name, slope = self.activation or (None, "none", 0.0)
         if (norm := self.norm) is None:
-            return NormActArgs(None, None, None, None, False, 0.0, 0.0, name, slope)
-        get = values.get
+            return NormActArgs(act=name, negative_slope=slope)
         return NormActArgs(
-            *(get(norm.running_mean), get(norm.running_var), get(norm.weight), get(norm.bias)),
-            *(
-                norm.training,
-                norm.momentum,
-                norm.eps,
-                name,
-                slope,
-                None,
-                get(norm.counter),
-                norm.process_group,
-            ),
+            values.get(norm.running_mean),
+            values.get(norm.running_var),
+            values.get(norm.weight),
+            values.get(norm.bias),
+            norm.training,
+            norm.momentum,
+            norm.eps,
+            name,
+            slope,
+            num_batches_tracked=values.get(norm.counter),
+            process_group=norm.process_group,
         )
 
     def param_slots(self) -> list[int]:

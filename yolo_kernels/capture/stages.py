@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -30,7 +30,7 @@ _LEAST_VALUES_PER_WEIGHT = 0.75
 
 
 # What is derived from a plan is cached by its identity, so all input sizes share one.
-_shared_plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
+_shared_plans: weakref.WeakValueDictionary[Any, Plan] = weakref.WeakValueDictionary()
 
 
 class Executor(Protocol):

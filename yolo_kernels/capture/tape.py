@@ -126,6 +126,7 @@ class Tape:
             return None
 
         self.node, operator = node, node.operator
+        assert operator is not None
         self._specs += node.new_specs
         if node.overwrites:
             pending = args[0].pending

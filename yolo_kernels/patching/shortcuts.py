@@ -78,7 +78,7 @@ def call_forward(forward: Function, model: nn.Module, args: tuple[Any, ...], kwa
     return entry.call_module(method, model, args, kwargs)
 
 
-def _forward(forward: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(forward: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     recording = recorder.current()
     is_plain = recording is not None and all(value is False for value in kwargs.values())
     found = last_head(model) if is_plain else None

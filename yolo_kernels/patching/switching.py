@@ -12,7 +12,7 @@ from .shortcuts import call_block, call_forward
 Model = TypeVar("Model", bound=nn.Module)
 
 # Wrappers that hand tensors to native code of their own. The model inside one records its own calls.
-_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "torch.jit.", "torch.fx.")
+_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "torch.jit.")
 
 
 def _is_wrapper(module: nn.Module) -> bool:

@@ -117,17 +117,17 @@ def route_to_pool_only_current_stream(index: int, pool: tuple[int, int]) -> None
 
 
 # Recording a pass for replay.
-disable_torch_functions = torch._C.DisableTorchFunction
 enable_torch_functions = torch._C._EnableTorchFunction
 raw_allocators = {  # as `devices.allocate`, on the current device
-    "cpu": torch._C._dynamo.guards._empty_strided_cpu,
-    "cuda": torch._C._dynamo.guards._empty_strided_cuda,
+    "cpu": torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
+    "cuda": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
 }
+
 # Deferred tensors.
 make_wrapper = torch.Tensor._make_wrapper_subclass
 swap_tensors = torch._C._swap_tensor_impl  # exchanges what two Python objects hold, autograd history included
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
-storage_id = torch._C._storage_id
+storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_function = torch._C.DisableTorchFunctionSubclass

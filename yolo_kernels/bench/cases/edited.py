@@ -26,7 +26,7 @@ def _frozen_contest(setup: Setup, name: str) -> Contest:
     frozen = freeze(model)
     return Contest(
         ours={"": functools.partial(frozen, images)},
-        peers={title: torch.no_grad()(functools.partial(*peer)) for title, peer in peers.items()},
+        peers={title: torch.no_grad()(functools.partial(peer, x)) for title, (peer, x) in peers.items()},
         comparable=lambda result: result[0] if isinstance(result, tuple) else result,
         tolerance=tolerance_for(setup.dtype),
     )

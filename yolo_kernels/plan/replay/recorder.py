@@ -15,9 +15,9 @@ from ...kernels import devices
 from ...kernels.recording import recording
 from ...runtime.dispatch import TransparentMode
 from ...runtime.torch_compat import (
-    disable_torch_functions,
     enable_torch_functions,
     raw_allocators,
+    without_torch_function,
 )
 from ..ir import Key
 
@@ -107,7 +107,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
-        with disable_torch_functions():
+        with without_torch_function():
             result = function(*args, **kwargs)
             if name in _METADATA and not isinstance(result, Tensor):
                 return result
@@ -146,7 +146,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
     def _suspended(self) -> Iterator[None]:
         token = recording.set(None)
         try:
-            with disable_torch_functions():
+            with without_torch_function():
                 yield
         finally:
             recording.reset(token)
