@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import yolo_kernels as yk
-from tests.support.networks import assert_like_stock, assert_near, enlivened
+from tests.support.networks import assert_like_stock, assert_near, enlivened, plan_stages
 from yolo_kernels.bench import custom_blocks as custom
 from yolo_kernels.bench.edited_models import EDITS, edited
 from yolo_kernels.models import C3, SPP, SPPF, Conv, variants
@@ -133,3 +133,10 @@ def test_an_edited_yolov5_is_fused_and_gives_stocks_results(name):
     assert_near(*(dict(enumerate(own(images))) for own in (patched, model)), 2e-3)
     frozen, expected = yk.freeze(model)(images), model.eval()(images)[0]
     assert_near({0: frozen[0] if name == "decoupled head" else frozen}, {0: expected})
+
+
+def test_attention_inside_a_c3_leaves_its_first_convolutions_merged():
+    block = C3(WIDTH, WIDTH)
+    block.m.append(custom.Cbam(WIDTH // 2))
+    model, x = assert_like_stock(enlivened(block), torch.randn(2, WIDTH, 6, 7)), torch.randn(2, WIDTH, 6, 7)
+    assert [len(stage.layers) for stage in plan_stages(model, x)] == [4, 1]

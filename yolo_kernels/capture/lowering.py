@@ -1,11 +1,13 @@
 """Lowers recorded operators to segments, each a row of stages that can be one CUDA graph."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ..kernels.convolver import Geometry
 from .fusion import Group, Layer, Pyramid, fuse
 from .operators import Channels, Known, Norm, Operator
 from .spec import Spec
@@ -26,7 +28,7 @@ class Segment:
         held: Collection[int],
     ) -> None:
         self.stages: list[PlanStage | LoneStage] = []
-        rows = list(_rows(groups, held))
+        rows = _rows(groups, held)
         for index, row in enumerate(rows):
             if any(isinstance(group.kind, Layer | Pyramid) for group in row):
                 later = {slot for rest in rows[index + 1 :] for group in rest for slot in group.sources}
@@ -62,24 +64,37 @@ def _is_held_view(group: Group, held: Collection[int]) -> bool:
     return isinstance(group.kind, Channels) and any(slot in held for slot in group.results)
 
 
-def _rows(groups: Sequence[Group], held: Collection[int]) -> Iterator[list[Group]]:
-    """The longest rows of groups that one plan can take, and each other group alone."""
-    row: list[Group] = []
-    made: set[int] = set()
+def _rows(groups: Sequence[Group], held: Collection[int]) -> list[list[Group]]:
+    """The longest rows of groups that one plan can take, and each other group alone.
+
+    A convolution joins an earlier row that convolves the same map. So with attention inside a C3, `cv1` and
+    `cv2` are still one GEMM, and their input is never written out.
+    """
+    rows: list[list[Group]] = []
+    row: list[Group] | None = None
+    makers: dict[int, list[Group]] = {}
+    convolvers: dict[tuple[int, Geometry], list[Group]] = {}
+    readers = Counter(slot for group in groups for slot in group.sources)
     for group in groups:
-        kind = group.kind
-        is_planned = isinstance(kind, PLANNED_KINDS) and not _is_held_view(group, held)
-        takes_map_as_weight = isinstance(kind, Layer) and kind.conv is not None and kind.conv.weight in made
-        if row and (takes_map_as_weight or not is_planned):
-            yield row
-            row, made = [], set()
-        if is_planned:
-            row.append(group)
-            made.update(group.results)
-        else:
-            yield [group]
-    if row:
-        yield row
+        kind, home = group.kind, None
+        if isinstance(kind, Layer) and kind.conv is not None:
+            is_movable = all(slot not in makers and readers[slot] == 1 for slot in kind.param_slots())
+            is_local = kind.norm is None or kind.norm.process_group is None
+            home = convolvers.get((kind.x, kind.conv.geometry)) if is_movable and is_local else None
+            if makers.get(kind.conv.weight) is row:  # a plan cannot use one of its own maps as a weight
+                row = None
+        if not isinstance(kind, PLANNED_KINDS) or _is_held_view(group, held):
+            rows.append(home := [])
+            row = None
+        elif home is None:
+            if row is None:
+                rows.append(row := [])
+            home = row
+        home.append(group)
+        makers |= dict.fromkeys(group.results, home)
+        if isinstance(kind, Layer) and kind.conv is not None:
+            convolvers[kind.x, kind.conv.geometry] = home
+    return rows
 
 
 def _cut(groups: Sequence[Group], watched: Collection[int]) -> list[list[Group]]:

@@ -94,7 +94,8 @@ class Call(NamedTuple):
 
     def apply(self, function: Callable[..., Any], values: Any) -> Any:
         """Call `function` with `values[index]` in place of each slot."""
-        return function(*_filled(self.args, values), **dict(_filled(self.kwargs, values)))
+        args = [values[item.index] if type(item) is Slot else _filled(item, values) for item in self.args]
+        return function(*args, **{name: _filled(item, values) for name, item in self.kwargs})
 
     def slots(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(_slots_in((self.args, self.kwargs))))

@@ -106,6 +106,8 @@ class LoneStage:
             self.run_as_written(values, self._in_one_layout(values) if len(self._maps) > 1 else {})
 
     def run_as_written(self, values: Values, replacements: Values | None = None) -> None:
+        if not replacements and len(operators := self.group.operators) == 1:
+            return operators[0].run(values)
         own = {slot: values[slot] for slot in self.sources} | (replacements or {})
         for recorded in self.group.operators:
             recorded.run(own)

@@ -17,6 +17,7 @@ from ..capture.wrapping import is_switched_on, modules_of
 from ..ops.batch_norm_act import OP as BATCH_NORM
 from ..runtime.dispatch import KERNEL_DTYPES, TransparentMode
 from ..runtime.torch_compat import BatchNorm
+from .switching import patch
 
 _SIDE = 256  # of the made-up picture: a multiple of every usual stride
 
@@ -165,6 +166,8 @@ def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanatio
     """
     modules_of(model)
     is_made_up, twin = not inputs, copy_of(without_wrappers(model))
+    if not is_switched_on(twin) and is_switched_on(without_wrappers(model)):
+        patch(twin)  # a copy of a GraphModule has lost its attributes
     inputs = inputs or (_made_up_input(twin),)
     blocks = {name: m for name, m in modules_of(twin) if not type(m).__module__.startswith("torch.")}
     x = entry.first_tensor(inputs)
