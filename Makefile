@@ -20,8 +20,9 @@ WARM_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
 build: .venv/ready
 	$(BIN)/python setup.py -q build_ext --inplace
 
+# The workers share cores, on which OpenMP's idle threads would otherwise spin.
 test: build lint
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -3,9 +3,11 @@
 import copy
 import cProfile
 import ctypes
+import gc
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls
-from tests.support.networks import Between, assert_like_stock
+from tests.support.networks import Between, assert_like_stock, plan_stages, trained
 from yolo_kernels.capture.deferred import Deferred
 
 
@@ -363,3 +365,37 @@ def test_a_number_that_changes_on_every_call_does_not_grow_the_recordings():
     before = session.nodes
     model(torch.randn(2, 8, 6, 7, requires_grad=True))
     assert session.nodes <= before + 1
+
+
+def test_a_checkpointed_block_that_fills_a_cache_once():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.table = yk.models.C3(8, 8), yk.models.C3(8, 8), None
+
+        def forward(self, x):
+            x = self.first(x)
+            y = x + x
+            if self.table is None:
+                self.table = np.zeros(3)
+            del x
+            return self.second(y)
+
+    model = Between(lambda self, x: checkpoint(self.cached, x, use_reentrant=False))
+    model.cached = Cached()
+    assert_like_stock(model)
+
+
+def test_the_garbage_collector_does_not_cut_a_plan():
+    def clock(*_):
+        time.perf_counter()
+
+    model, thresholds = yk.patch(trained()), gc.get_threshold()
+    gc.callbacks.append(clock)
+    gc.set_threshold(1, 1000, 1000)
+    try:
+        assert len(plan_stages(model, torch.rand(2, 3, 8, 12))) == 1
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(clock)
+    assert gc.isenabled()

@@ -7,6 +7,7 @@ thread, and a test like `type(x) is Tensor`. Before any of them, every deferred 
 import cProfile
 import dis
 import functools
+import gc
 import sys
 import threading
 import weakref
@@ -100,7 +101,7 @@ class NativeCallWatch:
     def __init__(self, notify: Callable[[str | None], None]) -> None:
         self._notify = weakref.WeakMethod(notify)  # its owner holds this object
         self._previous: Any = None
-        self.is_on = False
+        self.is_on = self._was_collecting = False
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         notify: Any = self._notify
@@ -116,9 +117,13 @@ class NativeCallWatch:
 
     def start(self) -> bool:
         """Returns whether it is on. It is not under a native profiler that could not be put back."""
+        if self.is_on:
+            return True
         self._previous = previous = sys.getprofile()
         if previous is None or callable(previous) or isinstance(previous, cProfile.Profile):
-            self.is_on = True
+            # The collector's callbacks and finalisers are no part of the model, and come at random times.
+            self.is_on, self._was_collecting = True, gc.isenabled()
+            gc.disable()
             sys.setprofile(self._on_event)
         return self.is_on
 
@@ -126,9 +131,10 @@ class NativeCallWatch:
         if not self.is_on:
             return
         self.is_on = False
-        if sys.getprofile() != self._on_event:  # the model's code has started a profiler of its own
-            return
-        if isinstance(self._previous, cProfile.Profile):
-            self._previous.enable()
-        else:
-            sys.setprofile(self._previous)
+        if sys.getprofile() == self._on_event:  # unless the model's code has started a profiler of its own
+            if isinstance(self._previous, cProfile.Profile):
+                self._previous.enable()
+            else:
+                sys.setprofile(self._previous)
+        if self._was_collecting:
+            gc.enable()

@@ -124,6 +124,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
         self._lock.acquire()
         self.is_busy, before = True, self.tape.node
         try:
+            if before.cut is not None:
+                self.realize_all()
             # BatchNorm counts the batch just before it normalises. Our kernels do both at once.
             if function is _BATCH_NORM:
                 function, kwargs["counter"], self._counter = rules.batch_norm, self._counter, None
@@ -161,6 +163,9 @@ class Recorder(TorchFunctionMode, TransparentMode):
         # The dispatcher itself may run Python, as when it imports. A flush there would bypass autograd.
         if not (self.is_busy or compat.is_below_autograd()):
             self._watched, self.stop_reason = None, self.stop_reason or stop_reason
+            if self.tape and self.tape.node.cut is None and compat.is_checkpointing():
+                with self.working():
+                    self.tape.node.cut = tuple(self.tape.held())
             self.realize_all()
             if self.stop_reason:  # nothing more is deferred, and Dynamo would compile the watch itself
                 self._watch.stop()
@@ -218,7 +223,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
     def _run_tape(self, as_written: bool) -> None:
         with self.working():
             held, values, last = self.tape.held(), self.tape.values, self.tape.node
-            schedule, self.tape = self.tape.close(held)
+            is_cut = last.cut is not None and held.keys() <= set(last.cut)
+            schedule, self.tape = self.tape.close(last.cut or () if is_cut else held)
             if as_written:
                 for operator in last.pending():
                     operator.run(values)

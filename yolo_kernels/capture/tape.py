@@ -186,7 +186,7 @@ class Tape:
     def jump(self, bookmark: Bookmark, x: Any) -> list[Deferred] | None:
         """Add what the bookmark did, from the place where it was made. Returns its results, if that works."""
         epoch = self._session.epoch  # the code before and after must need no watch for native calls
-        if self.node.watched != epoch or bookmark.node.watched != epoch:
+        if self.node.watched != epoch or bookmark.node.watched != epoch or self.node.cut is not None:
             return None
         if not self._slot_by_id.keys().isdisjoint(bookmark.slot_by_id):
             return None

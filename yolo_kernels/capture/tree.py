@@ -23,6 +23,7 @@ class Node:
     __slots__ = (
         "branches",
         "container",
+        "cut",
         "depth",
         "new_specs",
         "next",
@@ -45,6 +46,9 @@ class Node:
         self.overwrites = False
         self.schedule: Schedule | None = None
         """Where there is no operator: how to run those since the previous such node."""
+        self.cut: tuple[int, ...] | None = None
+        """The slots that were held when native code made the tape run here, inside `checkpoint`. The
+        recomputation must do the same, even if that code only filled a cache and does not run again."""
         self.watched: Any = None
         """The `Session.epoch` in which the code after this node was seen to call no C++ extension."""
 
