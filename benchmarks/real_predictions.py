@@ -16,8 +16,9 @@ import yolo_kernels as yk
 from yolo_kernels.bench.case import Case, Contest, Setup
 from yolo_kernels.bench.cases.detection import SETTINGS, decode_contest, logits_contest, nms_contest
 from yolo_kernels.bench.measuring import median_seconds, prepared
+from yolo_kernels.detection import read_picture
 from yolo_kernels.detection.letterbox import Letterbox
-from yolo_kernels.detection.media import find_files, read_picture
+from yolo_kernels.detection.sources import find_sources
 
 
 def square_input(file: Path, size: int) -> Tensor:
@@ -43,7 +44,10 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=640)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
-    setup, files = Setup(arguments.device, compile=False), find_files(arguments.source)[:: arguments.every]
+    setup, files = (
+        Setup(arguments.device, compile=False),
+        find_sources(arguments.source).files[:: arguments.every],
+    )
     model = yk.patch(yk.models.load(arguments.weights).fuse().to(setup.device))
 
     times: dict[str, list[tuple[float, float]]] = defaultdict(list)
