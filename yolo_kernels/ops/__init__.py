@@ -3,6 +3,7 @@
 from ..conv.autotune.backend import use_convolutions
 from ..reference.build_targets import Matches
 from ..reference.detection_loss import LossOptions
+from ..reference.task_aligned_loss import AlignedLossOptions
 from ..runtime.dispatch import reference_only
 from . import registered
 from .batch_norm_act import batch_norm_act
@@ -14,8 +15,10 @@ from .detection_loss import detection_loss
 from .head_loss import head_loss
 from .nms import PaddedBoxes, nms, nms_from_logits
 from .pool import spp_pool, sppf_pool
+from .task_aligned_loss import task_aligned_loss
 
 __all__ = [
+    "AlignedLossOptions",
     "LossOptions",
     "Matches",
     "PaddedBoxes",
@@ -32,5 +35,6 @@ __all__ = [
     "registered",
     "spp_pool",
     "sppf_pool",
+    "task_aligned_loss",
     "use_convolutions",
 ]

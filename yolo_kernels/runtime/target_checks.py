@@ -21,14 +21,20 @@ from .dispatch import KERNEL_DTYPES
 INDEX_LIMIT = 2**31 - 2**20  # kernels number slots and cells in int32, and may step past the last
 
 
-def check_targets(targets: Tensor, anchors: Tensor) -> None:
-    """Check the shape of `targets`, given anchors that have passed `check_anchors`."""
-    check_floating("targets", targets, anchors.device)
+def check_target_shape(targets: Tensor, device: torch.device) -> None:
+    check_floating("targets", targets, device)
     shape = targets.shape
     if len(shape) != 2 or shape[1] != 6:
         raise ArgumentError(f"targets must be (rows, 6): image, class, x, y, w, h; not {tuple(shape)}")
-    if len(NEIGHBOUR_SHIFTS) * (anchors.numel() // 2) * shape[0] > INDEX_LIMIT:
-        raise ArgumentError(f"{shape[0]} targets could make more than {INDEX_LIMIT} matches")
+    if shape[0] > INDEX_LIMIT:
+        raise ArgumentError(f"targets must have no more than {INDEX_LIMIT} rows, not {shape[0]}")
+
+
+def check_targets(targets: Tensor, anchors: Tensor) -> None:
+    """Check the shape of `targets`, given anchors that have passed `check_anchors`."""
+    check_target_shape(targets, anchors.device)
+    if len(NEIGHBOUR_SHIFTS) * (anchors.numel() // 2) * targets.shape[0] > INDEX_LIMIT:
+        raise ArgumentError(f"{targets.shape[0]} targets could make more than {INDEX_LIMIT} matches")
 
 
 def readable(tensor: Tensor) -> Tensor:

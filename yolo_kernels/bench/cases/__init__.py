@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import detection, edited, frozen, head, host, layers, loss, model, training
+from . import aligned_loss, detection, edited, frozen, head, host, layers, loss, model, training
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -15,6 +15,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "targets": loss.targets,
     "loss": loss.loss,
     "head_loss": head.head_loss,
+    "aligned_loss": aligned_loss.aligned_loss,
     "decode": detection.decode,
     "nms": detection.nms,
     "boxes": detection.boxes,

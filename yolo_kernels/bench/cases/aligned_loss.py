@@ -1,0 +1,60 @@
+"""The loss of the anchor-free heads, forward and backward."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ..case import Case, Contest, Run, Setup
+from ..workload import TARGETS_PER_IMAGE, random_targets
+
+CLASSES = 80
+STRIDES = 8, 16, 32
+CROWDED = 600  # targets in an image, as in aerial pictures
+
+
+def _targets(setup: Setup, per_image: int) -> Tensor:
+    rows = setup.batch * per_image
+    targets = random_targets(replace(setup, batch=-(-rows // TARGETS_PER_IMAGE)), CLASSES)[:rows]
+    targets[:, 0] = torch.arange(rows) // per_image
+    return targets
+
+
+def _contest(setup: Setup, per_image: int, bins: int, options: ops.AlignedLossOptions) -> Contest:
+    grids = [(setup.size // stride,) * 2 for stride in STRIDES]
+    anchors = sum(height * width for height, width in grids)
+    boxes, scores = (torch.randn(setup.batch, size, anchors) for size in (4 * bins, CLASSES))
+    boxes = 1 + 2 * boxes.abs() if bins == 1 else boxes - 0.4 * (torch.arange(4 * bins) % bins)[:, None]
+    logits = [tensor.to(setup.device, setup.dtype).requires_grad_() for tensor in (boxes, scores - 5)]
+    targets = _targets(setup, per_image)
+
+    def fused(boxes: Tensor, scores: Tensor) -> Tensor:
+        return ops.task_aligned_loss(boxes, scores, targets, grids, STRIDES, options)[0]
+
+    def run(loss_of: Callable[..., Tensor]) -> Run:
+        def step() -> Any:
+            loss = loss_of(*logits)
+            return loss, torch.autograd.grad(loss.sum() * 1024, logits)  # scaled, or float16 would underflow
+
+        return step
+
+    return Contest(
+        ours={"": run(fused)},
+        peers={"reference": run(ops.reference_only()(fused))},
+        bytes=2 * logits[0].nbytes + 3 * logits[1].nbytes,
+        tolerance=0.02,  # among thousands of targets, rounding decides which of two anchors a few of them claim
+    )
+
+
+def aligned_loss(setup: Setup) -> Iterator[Case]:
+    for name, per_image, bins, options in (
+        ("DFL", TARGETS_PER_IMAGE, 16, ops.AlignedLossOptions()),
+        ("DFL", CROWDED, 16, ops.AlignedLossOptions()),
+        ("L1, one to one", TARGETS_PER_IMAGE, 1, ops.AlignedLossOptions(topk=7, topk2=1)),
+    ):
+        label = f"{name}, {per_image} targets an image"
+        yield Case("aligned_loss", label, functools.partial(_contest, setup, per_image, bins, options))
