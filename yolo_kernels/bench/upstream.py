@@ -1,4 +1,4 @@
-"""The optional `yolov5` package, imported offline as a benchmark peer and a test oracle."""
+"""The optional `yolov5` and `ultralytics` packages, imported offline as benchmark peers and test oracles."""
 
 import importlib
 import importlib.util
@@ -12,12 +12,12 @@ from types import ModuleType
 from typing import Any
 
 
-def is_installed() -> bool:
-    return importlib.util.find_spec("yolov5") is not None
+def is_installed(package: str = "yolov5") -> bool:
+    return importlib.util.find_spec(package) is not None
 
 
-def load(name: str) -> ModuleType:
-    """Import `yolov5.<name>` with its network calls off, and undo its edits to this process."""
+def load(name: str, package: str = "yolov5") -> ModuleType:
+    """Import `<package>.<name>` with its network calls off, and undo its edits to this process."""
     settings = Path(tempfile.gettempdir(), f"yolo-kernels-upstream-{Path.home().name}")
     settings.mkdir(exist_ok=True)
     pillow: Any = importlib.import_module("PIL.Image")
@@ -33,8 +33,8 @@ def load(name: str) -> ModuleType:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            module = importlib.import_module(f"yolov5.{name}")
-        logging.getLogger("yolov5").setLevel(logging.WARNING)  # it prints every model that it builds
+            module = importlib.import_module(f"{package}.{name}")
+        logging.getLogger(package).setLevel(logging.WARNING)  # it prints every model that it builds
         return module
     finally:
         sys.path[:], pillow.open = path, open_picture
