@@ -40,6 +40,7 @@ if platform.machine() == "x86_64":
 # The files and folders of csrc/ in which the compiler may fuse a multiplication and an addition. Everywhere
 # else it may not, since the changed rounding could make two devices take different branches, as in NMS.
 FUSED_MULTIPLY_ADD = (
+    "cpu/aligned_loss/sweeps.cpp",
     "cpu/conv",
     "cpu/frozen",
     "cpu/gemm",

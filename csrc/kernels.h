@@ -6,6 +6,7 @@
 
 #include "convolution.h"
 #include "frozen.h"
+#include "math/aligned_loss.h"
 #include "math/head_loss.h"
 #include "math/nms.h"
 
@@ -33,6 +34,10 @@ using HeadLossForward = void(const HeadLoss&, const Tensor& balance, const Tenso
 using HeadLossScratchBytes = int64_t(const HeadLoss&);
 using HeadLossBackward = void(const HeadLoss&, const Tensor& grad_loss, const Head& gradients,
                               const Tensor& scratch, Stream);
+
+// `loss` and `parts` are contiguous float32, and they and `grad_loss` are (3,).
+using AlignedLossForward = void(const AlignedLoss&, const Tensor& loss, const Tensor& parts, Stream);
+using AlignedLossBackward = void(const AlignedLoss&, const Tensor& grad_loss, const AlignedGradients&, Stream);
 
 // `decoded` is contiguous (images, rows, channels), in the logits' dtype or float32. `copies` is optional:
 // a contiguous tensor per level, for the logits themselves.
@@ -104,6 +109,8 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
   HeadLossForward head_loss_forward;            \
   HeadLossScratchBytes head_loss_scratch_bytes; \
   HeadLossBackward head_loss_backward;          \
+  AlignedLossForward aligned_loss_forward; \
+  AlignedLossBackward aligned_loss_backward; \
   Decode decode;                                \
   NmsWorkspaceBytes nms_workspace_bytes;        \
   Suppress nms;

@@ -78,6 +78,7 @@ YK_RECORD(RunningStatistics, mean, variance, batches, momentum);
 YK_RECORD(MatchRule, images, classes, anchor_threshold, classic);
 YK_RECORD(LossOptions, box, obj, cls, obj_pw, cls_pw, fl_gamma, label_smoothing, gr, anchor_t, iou,
           sort_obj_iou, classic, autobalance_level);
+YK_RECORD(AlignedLossOptions, box, cls, dfl, topk, topk2, alpha, beta, class_weights, grown_side, tiny_side);
 YK_RECORD(NmsOptions, confidence_threshold, iou_threshold, agnostic, multi_label);
 
 YK_RECORD(Geometry, kernel, stride, padding, groups);

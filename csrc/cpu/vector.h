@@ -300,7 +300,8 @@ YK_INLINE void transpose(Vector (&matrix)[Registers]) {
 }
 
 // to[i * to_step] gets from[lane * lane_step + i] in each lane, for i < count.
-YK_INLINE void read_transposed(const float* from, int64_t lane_step, int lanes, int count, Vector* to,
+template <class Element>
+YK_INLINE void read_transposed(const Element* from, int64_t lane_step, int lanes, int count, Vector* to,
                                int64_t to_step) {
   Vector square[kLanes];
 #pragma GCC unroll 16

@@ -26,7 +26,15 @@ def test_every_source_has_an_object_of_its_own():
 def test_only_files_whose_results_pick_no_branch_may_fuse():
     assert all((setup.SOURCES / place).exists() for place in setup.FUSED_MULTIPLY_ADD)
     unfused = {name for name, flags in flags_by_file().items() if "-ffp-contract=off" in flags}
-    names = "box_iou", "build_targets", "decode", "nms", "pool", "loss/detection_loss"
+    names = (
+        "box_iou",
+        "build_targets",
+        "decode",
+        "nms",
+        "pool",
+        "loss/detection_loss",
+        "aligned_loss/assignment",
+    )
     assert unfused == {f"cpu/{name}.cpp" for name in names}
 
 

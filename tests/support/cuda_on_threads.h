@@ -71,6 +71,13 @@ inline int atomicExch(int* address, int value) {
   return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
 }
 
+template <class Integer>
+void atomicMax(Integer* address, Integer value) {
+  Integer seen = __atomic_load_n(address, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(address, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int distance) {
   memcpy(&value, emulation::exchange(value) + ((threadIdx.x % 32) ^ distance), sizeof value);

@@ -7,11 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels import loading
+from ..kernels.allocation import contiguous, empty, empty_like, empty_strided
 from ..kernels.arguments import MAX_LEVELS
+from ..kernels.devices import launch
+from ..kernels.interfaces import DetectionKernels
 from ..reference import task_aligned_loss as reference
 from ..reference.task_aligned_loss import AlignedLossOptions, Logits
 from ..runtime.checks import ArgumentError, ArgumentTypeError, check_floating
-from ..runtime.target_checks import INDEX_LIMIT, check_rows, check_target_shape
+from ..runtime.dispatch import KERNEL_DTYPES, Op, is_traced, needs_gradient, sample_values, with_gradients
+from ..runtime.higher_order import needs_reference, reference_gradients
+from ..runtime.layout import conform, prefers_channels_last
+from ..runtime.saving import save, saved
+from ..runtime.target_checks import INDEX_LIMIT, check_rows, check_target_shape, launch_checked, readable
+from .build_targets import sample_targets
 
 # The kernels' limits, as in csrc/math/aligned_loss.h. Beyond them the reference runs.
 MOST_BINS = 64
@@ -61,8 +70,12 @@ def task_aligned_loss(
     check_target_shape(targets, first.device)
     _check_options(options, classes, first.device)
 
-    check_rows(targets, images, classes)
-    return reference.task_aligned_loss(box_maps, score_maps, *call)
+    maps = [*box_maps, *score_maps]
+    kernels = OP.kernels(first) if _suits_kernels(maps, call) else None
+    if kernels is None:
+        check_rows(targets, images, classes)
+        return reference.task_aligned_loss(box_maps, score_maps, *call)
+    return TaskAlignedLoss.apply(kernels, call, len(box_maps), *maps)
 
 
 def _check_levels(call: AlignedCall) -> None:
@@ -89,8 +102,8 @@ def _checked_maps(name: str, logits: Any, call: AlignedCall) -> list[Tensor]:
         check_floating(name, level, maps[0].device)
         if level.shape[2:] != size or level.shape[:2] != maps[0].shape[:2] or 0 in level.shape:
             raise ArgumentError(
-                f"for grids of {call.grids}, {name} must be not empty, and (batch, channels, {anchors}) or each "
-                f"level's (batch, channels, height, width); not {[tuple(x.shape) for x in maps]}"
+                f"for grids of {call.grids}, {name} must be not empty, and (batch, channels, {anchors}) "
+                f"or each level's (batch, channels, height, width); not {[tuple(x.shape) for x in maps]}"
             )
     if max(maps[0].shape[0] * anchors, maps[0].shape[1]) > INDEX_LIMIT:
         raise ArgumentError(f"{name} must have no more than {INDEX_LIMIT} anchors in a batch, or channels")
@@ -115,3 +128,103 @@ def _check_options(options: AlignedLossOptions, classes: int, device: torch.devi
         check_floating("class_weights", weights, device)
         if weights.numel() != classes:
             raise ArgumentError(f"class_weights must be {classes} weights, not {tuple(weights.shape)}")
+
+
+def _suits_kernels(maps: Sequence[Tensor], call: AlignedCall) -> bool:
+    """The kernels give gradients to the logits alone, and take each gain as a number on the host."""
+    options = call.options
+    return (
+        all(level.dtype in KERNEL_DTYPES and not is_traced(level) for level in maps)
+        and maps[0].shape[1] <= 4 * MOST_BINS
+        and max(options.topk, options.topk2 or 0) <= MOST_CLAIMS
+        and not any(isinstance(gain, Tensor) for gain in (options.box, options.cls, options.dfl))
+        and (options.class_weights is None or not needs_gradient(options.class_weights))
+    )
+
+
+def _problem(maps: Sequence[Tensor], box_count: int, call: AlignedCall) -> tuple[Any, ...]:
+    """The arguments that every kernel starts with. A map's cells must be equally far apart."""
+    maps = [conform(x, prefers_channels_last(x)) if x.dim() == 4 else x for x in maps]
+    return maps[:box_count], maps[box_count:], *call[:-1], call.options.resolved(call.strides)
+
+
+def _snapshot(call: AlignedCall, must_copy: bool) -> AlignedCall:
+    """The call with tensors that the kernels can read. Copies let the caller overwrite its own."""
+    targets, weights = readable(call.targets.detach()), call.options.class_weights
+    if must_copy:
+        targets = empty_like(targets).copy_(targets)
+    if weights is not None:
+        weights = weights.detach().flatten()
+        is_ready = weights.dtype == torch.float32 and not must_copy
+        weights = (
+            contiguous(weights) if is_ready else empty(weights, weights.shape, torch.float32).copy_(weights)
+        )
+    return call._replace(targets=targets, options=call.options._replace(class_weights=weights))
+
+
+def _empty_gradient(logits: Tensor) -> Tensor:
+    """The channels are innermost whatever the logits' strides, as PyTorch's are for this loss."""
+    if logits.dim() == 4:
+        return empty(logits, logits.shape, channels_last=True)
+    _, channels, anchors = logits.shape
+    return empty_strided(logits, logits.shape, (anchors * channels, 1, channels))
+
+
+class TaskAlignedLoss(torch.autograd.Function):
+    """Keeps the logits and the workspace. The first `box_count` of `maps` are boxes, and the rest scores."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, kernels: DetectionKernels, call: AlignedCall, box_count: int, *maps: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        call, like = _snapshot(call, any(ctx.needs_input_grad)), maps[0]
+        problem = _problem(maps, box_count, call)
+        workspace = empty(like, (kernels.aligned_loss_workspace_bytes(*problem),), torch.uint8)
+        loss, parts = empty(like, (3,), torch.float32), empty(like, (3,), torch.float32)
+        launch_checked(kernels.aligned_loss_forward, call.targets, *problem, workspace, loss, parts)
+        save(ctx, workspace, *maps)
+        ctx.kernels, ctx.call, ctx.box_count = kernels, call, box_count
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(parts)
+        return loss, parts
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        workspace, *maps = saved(ctx)
+        count, needs = ctx.box_count, ctx.needs_input_grad[3:]
+        if grad_loss is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if needs_reference(grad_loss):
+
+            def loss_of(*maps: Tensor) -> Tensor:
+                return reference.task_aligned_loss(maps[:count], maps[count:], *ctx.call)[0]
+
+            return None, None, None, *reference_gradients(loss_of, maps, [grad_loss], needs)
+        gradients = [_empty_gradient(level) for level in maps]
+        arguments = (
+            *_problem(maps, count, ctx.call),
+            workspace,
+            grad_loss,
+            gradients[:count],
+            gradients[count:],
+        )
+        launch(ctx.kernels.aligned_loss_backward, workspace.device, *arguments)
+        return None, None, None, *gradients
+
+
+def _sample(device: torch.device) -> list[Tensor]:
+    """DFL on logits in one piece, then L1 and a second top-k on channels-last maps."""
+    grids, strides, targets = [(6, 7), (3, 4)], [8, 16], sample_targets(device)[0]
+    boxes, scores = ((4 * sample_values(device, 2, size, 54) - 2).requires_grad_() for size in (16, 3))
+    loss, parts = task_aligned_loss(boxes, scores, targets, grids, strides, AlignedLossOptions(topk=4))
+    results = [*with_gradients(loss, boxes, scores), parts]
+
+    maps = [(2 * sample_values(device, 2, *grid, 7)).permute(0, 3, 1, 2).requires_grad_() for grid in grids]
+    options = AlignedLossOptions(topk=4, topk2=1, class_weights=sample_values(device, 3))
+    loss, parts = task_aligned_loss(
+        [level[:, :4] for level in maps], [level[:, 4:] for level in maps], targets, grids, strides, options
+    )
+    return [*results, *with_gradients(loss, *maps), parts]
+
+
+OP: Op[DetectionKernels] = Op("task_aligned_loss", loading.cuda, _sample)

@@ -46,7 +46,7 @@ def _contest(setup: Setup, per_image: int, bins: int, options: ops.AlignedLossOp
         ours={"": run(fused)},
         peers={"reference": run(ops.reference_only()(fused))},
         bytes=2 * logits[0].nbytes + 3 * logits[1].nbytes,
-        tolerance=0.02,  # among thousands of targets, rounding decides which of two anchors a few of them claim
+        tolerance=0.02,  # rounding decides which of two anchors a few targets in thousands claim
     )
 
 
