@@ -37,7 +37,8 @@ using HeadLossBackward = void(const HeadLoss&, const Tensor& grad_loss, const He
 
 // `loss` and `parts` are contiguous float32, and they and `grad_loss` are (3,).
 using AlignedLossForward = void(const AlignedLoss&, const Tensor& loss, const Tensor& parts, Stream);
-using AlignedLossBackward = void(const AlignedLoss&, const Tensor& grad_loss, const AlignedGradients&, Stream);
+using AlignedLossBackward = void(const AlignedLoss&, const Tensor& grad_loss, const AlignedGradients&,
+                                 Stream);
 
 // `decoded` is contiguous (images, rows, channels), in the logits' dtype or float32. `copies` is optional:
 // a contiguous tensor per level, for the logits themselves.
@@ -109,8 +110,8 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
   HeadLossForward head_loss_forward;            \
   HeadLossScratchBytes head_loss_scratch_bytes; \
   HeadLossBackward head_loss_backward;          \
-  AlignedLossForward aligned_loss_forward; \
-  AlignedLossBackward aligned_loss_backward; \
+  AlignedLossForward aligned_loss_forward;      \
+  AlignedLossBackward aligned_loss_backward;    \
   Decode decode;                                \
   NmsWorkspaceBytes nms_workspace_bytes;        \
   Suppress nms;

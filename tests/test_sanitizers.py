@@ -15,7 +15,8 @@ INSTRUCTION_SET = os.environ.get("YOLO_KERNELS_ISA", "baseline")
 RACES = (
     "emulated and (test_equals_the_reference or first_bad_row or crowded_cell or no_targets or broadcasting "
     "or (test_dtypes_and_strides and channels_last) or (best_30000 and equal) or with_masks "
-    "or (thousands_of_candidates and False) or (test_more_than_one_tile_of and classes))"
+    "or (thousands_of_candidates and False) or (test_more_than_one_tile_of and classes) "
+    "or contested_anchors)"
 )
 
 

@@ -69,23 +69,24 @@ void bind_head_loss(py::module_ module, HeadLossForward* forward, HeadLossScratc
 void bind_aligned_loss(py::module_ module, AlignedLossForward* forward, AlignedLossBackward* backward) {
   using Strides = const std::vector<float>&;
   using Options = const AlignedLossOptions&;
-  module.def("aligned_loss_workspace_bytes",
-             [](Tensors boxes, Tensors scores, T targets, const GridSizes& sizes, Strides strides, Options options) {
-               return AlignedLoss(boxes, scores, targets, sizes, strides, options, {}).workspace_bytes;
-             });
+  module.def("aligned_loss_workspace_bytes", [](Tensors boxes, Tensors scores, T targets,
+                                                const GridSizes& sizes, Strides strides, Options options) {
+    return AlignedLoss(boxes, scores, targets, sizes, strides, options, {}).workspace_bytes;
+  });
   define(module, "aligned_loss_forward",
-         [=](Tensors boxes, Tensors scores, T targets, const GridSizes& sizes, Strides strides, Options options,
-             T workspace, T total, T parts, T status, Stream stream) {
+         [=](Tensors boxes, Tensors scores, T targets, const GridSizes& sizes, Strides strides,
+             Options options, T workspace, T total, T parts, T status, Stream stream) {
            AlignedLoss loss(boxes, scores, targets, sizes, strides, options, workspace);
            loss.status = status.as<int64_t>();
            forward(loss, total, parts, stream);
          });
-  define(module, "aligned_loss_backward",
-         [=](Tensors boxes, Tensors scores, T targets, const GridSizes& sizes, Strides strides, Options options,
-             T workspace, T grad_loss, Tensors grad_boxes, Tensors grad_scores, Stream stream) {
-           backward(AlignedLoss(boxes, scores, targets, sizes, strides, options, workspace), grad_loss,
-                    {{grad_boxes, sizes}, {grad_scores, sizes}}, stream);
-         });
+  define(
+      module, "aligned_loss_backward",
+      [=](Tensors boxes, Tensors scores, T targets, const GridSizes& sizes, Strides strides, Options options,
+          T workspace, T grad_loss, Tensors grad_boxes, Tensors grad_scores, Stream stream) {
+        backward(AlignedLoss(boxes, scores, targets, sizes, strides, options, workspace), grad_loss,
+                 {{grad_boxes, sizes}, {grad_scores, sizes}}, stream);
+      });
 }
 
 void bind_inference(py::module_ module, Decode* decode, NmsWorkspaceBytes* nms_workspace_bytes,
@@ -141,11 +142,11 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
 }  // namespace
 }  // namespace yk
 
-#define YK_BIND_DETECTION(name)                                                                       \
-  bind_detection(module.def_submodule(#name), name::box_iou_forward, name::box_iou_backward,          \
-                 name::build_targets, name::loss_forward, name::loss_backward);                       \
-  bind_head_loss(module.def_submodule(#name), name::head_loss_forward, name::head_loss_scratch_bytes, \
-                 name::head_loss_backward);                                                           \
+#define YK_BIND_DETECTION(name)                                                                            \
+  bind_detection(module.def_submodule(#name), name::box_iou_forward, name::box_iou_backward,               \
+                 name::build_targets, name::loss_forward, name::loss_backward);                            \
+  bind_head_loss(module.def_submodule(#name), name::head_loss_forward, name::head_loss_scratch_bytes,      \
+                 name::head_loss_backward);                                                                \
   bind_aligned_loss(module.def_submodule(#name), name::aligned_loss_forward, name::aligned_loss_backward); \
   bind_inference(module.def_submodule(#name), name::decode, name::nms_workspace_bytes, name::nms)
 #define YK_BIND_CPU(name)                                                                          \

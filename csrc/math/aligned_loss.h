@@ -3,14 +3,15 @@
 // Forward: (1) every anchor decodes its distances, and adds its class loss as if it were background;
 // (2) each target visits the anchors inside its box, tells each its overlap, and claims the best;
 // (3) each claimed anchor settles on an owner; (4) with a second top-k, each target sets a cutoff among the
-// anchors that it owns; (5) each owned anchor takes its weight, and adds its terms; (6) the sums become the loss.
-// Backward writes each element of the gradients once, from the logits and the workspace.
+// anchors that it owns; (5) each owned anchor takes its weight, and adds its terms; (6) the sums become the
+// loss. Backward writes each element of the gradients once, from the logits and the workspace.
 //
 // Whatever several targets write to one anchor, or several anchors to one target, is a count or a maximum of
 // integers, so their order does not matter. Steps 1 to 4 must be compiled without FMA contraction, so that
 // every device picks the same anchors.
 #pragma once
 
+#include "math/key.h"
 #include "math/loss.h"
 
 namespace yk {
@@ -26,20 +27,12 @@ struct AlignedLossOptions {
   float grown_side, tiny_side;
 };
 
-// A value that is not negative, and an index. Keys order by value, with NaN highest, and then by lowest index.
-// Zero stands for no key.
-using Key = unsigned long long;
-
-YK_INLINE Key key_of(float value, int index) { return Key{bit_cast<uint32_t>(value)} << 32 | ~uint32_t(index); }
-YK_INLINE int index_of(Key key) { return ~uint32_t(key); }
-YK_INLINE float value_of(Key key) { return bit_cast<float>(uint32_t(key >> 32)); }
-
 // A target ranks all of the image's anchors, and those outside its box have a metric of zero. So an anchor
 // whose metric is zero stands behind every lower anchor. `best` holds the best candidates, best first; this
 // returns how many of them are within the first `limit` of that ranking.
 YK_INLINE int count_within(const Key* best, int count, int limit) {
   for (int i = 0; i < count; ++i) {
-    if (value_of(best[i]) != 0) continue;
+    if (score_of(best[i]) != 0) continue;
     int ahead = index_of(best[i]);
     for (int j = 0; j < i; ++j) ahead += index_of(best[j]) > index_of(best[i]);
     if (ahead >= limit) return i;
@@ -54,10 +47,10 @@ YK_INLINE Key candidate_key(float metric, int anchor, int limit) {
 
 // A row of the targets, as the assignment uses it.
 struct Goal {
-  Box<float> box;                      // corners in pixels
-  int32_t image, label;                // the image is -1 for padding and for a bad row
+  Box<float> box;                     // corners in pixels
+  int32_t image, label;               // the image is -1 for padding and for a bad row
   int32_t best_metric, best_overlap;  // the bits of the highest among the anchors that it keeps
-  Key cutoff;                          // it keeps the anchors whose key is at least this
+  Key cutoff;                         // it keeps the anchors whose key is at least this
 };
 
 struct Grid {
@@ -184,20 +177,20 @@ struct AlignedLoss {
 
   // The workspace, which the backward pass only reads. Most arrays have a slot for each image and anchor.
   float *distances[4], *log_sums[4];
-  Key* closest;     // the highest overlap among the targets that contain the anchor, and that target's row
-  int32_t* claims;  // how many targets claim the anchor
-  int32_t* owners;  // the row of a claimant, and after step 3 of the owner; -1 for none
-  float* overlaps;  // with the owner
-  float* weights;   // zero for background. From step 3 to step 5, the metric
-  Box<float>* slopes;                // the derivative of 1 - CIoU with respect to the distances
-  Goal* goals;                       // per row
+  Key* closest;        // the highest overlap among the targets that contain the anchor, and that target's row
+  int32_t* claims;     // how many targets claim the anchor
+  int32_t* owners;     // the row of a claimant, and after step 3 of the owner; -1 for none
+  float* overlaps;     // with the owner
+  float* weights;      // zero for background. From step 3 to step 5, the metric
+  Box<float>* slopes;  // the derivative of 1 - CIoU with respect to the distances
+  Goal* goals;         // per row
   AlignedSums<float>* partial_sums;  // per run
   float* scale;                      // the batch size over the sum of the weights
   int64_t workspace_bytes;
 
-  AlignedLoss(const std::vector<Tensor>& box_maps, const std::vector<Tensor>& score_maps, const Tensor& targets,
-              const GridSizes& sizes, const std::vector<float>& strides, const AlignedLossOptions& options,
-              const Tensor& workspace)
+  AlignedLoss(const std::vector<Tensor>& box_maps, const std::vector<Tensor>& score_maps,
+              const Tensor& targets, const GridSizes& sizes, const std::vector<float>& strides,
+              const AlignedLossOptions& options, const Tensor& workspace)
       : boxes(box_maps, sizes),
         scores(score_maps, sizes),
         targets(targets),
@@ -265,7 +258,8 @@ struct AlignedLoss {
     Goal goal = {{}, -1, 0, 0, 0, 0};
     float* const corners = goal.box.at;
     for (int axis = 0; axis < 2; ++axis) {
-      const float centre = target.box.at[axis] * image_size(axis), size = target.box.at[axis + 2] * image_size(axis);
+      const float centre = target.box.at[axis] * image_size(axis),
+                  size = target.box.at[axis + 2] * image_size(axis);
       corners[axis] = centre - size * 0.5f, corners[axis + 2] = centre + size * 0.5f;
     }
     if (fault_of(target, images, classes) == Fault::none && target.box.at[2] > 0 && target.box.at[3] > 0 &&
@@ -298,7 +292,8 @@ struct AlignedLoss {
 
   // The predicted corners: in pixels for a `scale` of the level's stride, and in cells for 1.
   YK_INLINE Box<float> predicted_box(int slot, const AnchorPlace& place, float scale) const {
-    const Box<float> sides = {{distances[0][slot], distances[1][slot], distances[2][slot], distances[3][slot]}};
+    const Box<float> sides = {
+        {distances[0][slot], distances[1][slot], distances[2][slot], distances[3][slot]}};
     return box_around(place.x, place.y, sides, scale);
   }
 
@@ -311,10 +306,11 @@ struct AlignedLoss {
   YK_INLINE Alignment<T> alignment_of(const Box<T>& predicted, const Box<T>& goal, T class_logit) const {
     constexpr float kSmallest = 0x1p-126f;
     const T overlap = absolute(maximum(T{}, iou_of(predicted, goal, IouKind::ciou, BoxFormat::xyxy).value));
-    const T score = options.alpha > 0 ? maximum(T{}, sigmoid(class_logit)) : splat<T>(1.0f);
+    const T score = options.alpha > 0 ? sigmoid(class_logit) : splat<T>(1.0f);
     const T metric = exponential(options.alpha * logarithm(maximum(score, splat<T>(kSmallest))) +
                                  options.beta * logarithm(maximum(overlap, splat<T>(kSmallest))));
-    return {overlap, absolute((minimum(score, overlap) >= kSmallest ? metric : T{}) + nan_unless_finite(score + overlap))};
+    return {overlap, absolute((minimum(score, overlap) >= kSmallest ? metric : T{}) +
+                              nan_unless_finite(score + overlap))};
   }
 
   YK_INLINE int settle_owner(int slot) const {
@@ -332,7 +328,7 @@ struct AlignedLoss {
     count = count_within(best, count, options.topk2);
     goal.cutoff = count > 0 ? best[count - 1] : ~Key{0};
     for (int i = 0; i < count; ++i) {
-      goal.best_metric = maximum(goal.best_metric, bits_of(value_of(best[i])));
+      goal.best_metric = maximum(goal.best_metric, bits_of(score_of(best[i])));
       goal.best_overlap = maximum(goal.best_overlap, bits_of(overlaps[slot(goal.image, index_of(best[i]))]));
     }
   }
@@ -340,7 +336,8 @@ struct AlignedLoss {
   // Replaces an owned anchor's metric with its weight.
   YK_INLINE float settle_weight(const Goal& goal, int anchor) const {
     float& value = weights[slot(goal.image, anchor)];
-    const float best_metric = bit_cast<float>(goal.best_metric), best_overlap = bit_cast<float>(goal.best_overlap);
+    const float best_metric = bit_cast<float>(goal.best_metric),
+                best_overlap = bit_cast<float>(goal.best_overlap);
     return value = key_of(value, anchor) >= goal.cutoff ? value * best_overlap / (best_metric + 1e-9f) : 0.0f;
   }
 
@@ -359,7 +356,8 @@ struct AlignedLoss {
   }
 
   // What an anchor with a weight adds to the sums. Its class target t changes the BCE by -t * logit.
-  YK_INLINE AlignedSums<float> terms_of(const Goal& goal, int slot, const AnchorPlace& place, float iou) const {
+  YK_INLINE AlignedSums<float> terms_of(const Goal& goal, int slot, const AnchorPlace& place,
+                                        float iou) const {
     float distance = 0;
     for (int side = 0; side < 4; ++side) {
       const float wanted = wanted_distance(goal, place, side);
@@ -375,14 +373,15 @@ struct AlignedLoss {
                   ((below + 1 - wanted) * surprise(below) + (wanted - below) * surprise(below + 1));
     }
     const float weight = weights[slot];
-    return {weight * (1 - iou), -weight * class_weight(goal.label) * class_logit(goal, place), weight * distance,
-            weight};
+    return {weight * (1 - iou), -weight * class_weight(goal.label) * class_logit(goal, place),
+            weight * distance, weight};
   }
 
   YK_INLINE void finish(const AlignedSums<double>& sums, float* loss, float* parts) const {
     const double total_weight = maximum(1.0, sums.weight);
     const double terms[3] = {options.box * sums.box, options.cls * sums.classes, options.dfl * sums.distance};
-    for (int i = 0; i < 3; ++i) parts[i] = terms[i] / total_weight, loss[i] = terms[i] / total_weight * images;
+    for (int i = 0; i < 3; ++i)
+      parts[i] = terms[i] / total_weight, loss[i] = terms[i] / total_weight * images;
     *scale = images / total_weight;
   }
 

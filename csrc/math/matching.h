@@ -35,26 +35,26 @@ YK_INLINE int64_t status_word(int row, Fault fault) { return int64_t{row} << 8 |
 // A negative index counts from the end, as in Python.
 YK_INLINE int wrapped(int index, int size) { return index < 0 ? index + size : index; }
 
-  YK_INLINE Target read_target(const Tensor& targets, int row) {
-    float at[6];
-    for (int i = 0; i < 6; ++i) at[i] = targets.get(row * targets.stride[0] + i * targets.stride[1]);
-    return {at[0], at[1], {{at[2], at[3], at[4], at[5]}}};
-  }
+YK_INLINE Target read_target(const Tensor& targets, int row) {
+  float at[6];
+  for (int i = 0; i < 6; ++i) at[i] = targets.get(row * targets.stride[0] + i * targets.stride[1]);
+  return {at[0], at[1], {{at[2], at[3], at[4], at[5]}}};
+}
 
-  YK_INLINE bool is_index(float value, int limit) {
-    return value >= -limit && value < limit && value == static_cast<int>(value);
-  }
+YK_INLINE bool is_index(float value, int limit) {
+  return value >= -limit && value < limit && value == static_cast<int>(value);
+}
 
-  YK_INLINE Fault fault_of(const Target& target, int images, int classes) {
-    if (target.box.at[2] == 0 || target.box.at[3] == 0) return Fault::none;  // padding
-    float poison = nan_unless_finite(target.image) + nan_unless_finite(target.label);
-    for (float value : target.box.at) poison += nan_unless_finite(value);
-    if (poison != 0) return Fault::not_finite;
-    if (!is_index(target.image, images)) return Fault::bad_image;
-    // With a single class the label is never used, so any whole number will do.
-    if (!is_index(target.label, classes > 1 ? classes : 1 << 24)) return Fault::bad_class;
-    return target.box.at[2] < 0 || target.box.at[3] < 0 ? Fault::negative_size : Fault::none;
-  }
+YK_INLINE Fault fault_of(const Target& target, int images, int classes) {
+  if (target.box.at[2] == 0 || target.box.at[3] == 0) return Fault::none;  // padding
+  float poison = nan_unless_finite(target.image) + nan_unless_finite(target.label);
+  for (float value : target.box.at) poison += nan_unless_finite(value);
+  if (poison != 0) return Fault::not_finite;
+  if (!is_index(target.image, images)) return Fault::bad_image;
+  // With a single class the label is never used, so any whole number will do.
+  if (!is_index(target.label, classes > 1 ? classes : 1 << 24)) return Fault::bad_class;
+  return target.box.at[2] < 0 || target.box.at[3] < 0 ? Fault::negative_size : Fault::none;
+}
 
 using GridSizes = std::vector<std::array<int, 2>>;  // (height, width) per level
 
@@ -92,7 +92,9 @@ struct Matching {
   }
 
   YK_INLINE Target target(int row) const { return read_target(targets, row); }
-  YK_INLINE Fault fault_of(const Target& target) const { return yk::fault_of(target, rule.images, rule.classes); }
+  YK_INLINE Fault fault_of(const Target& target) const {
+    return yk::fault_of(target, rule.images, rule.classes);
+  }
 
   YK_INLINE float anchor_size(int level, int anchor, int axis) const {
     const int64_t* stride = anchor_sizes.stride;

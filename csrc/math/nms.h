@@ -4,18 +4,12 @@
 // so a box is read, or decoded, only if the greedy pass gets that far.
 #pragma once
 
+#include "math/key.h"
 #include "math/predictions.h"
 
 namespace yk {
 
 constexpr int kMostCandidates = 30000;  // per image: the best take part, and the others are dropped
-
-// The score's bits, then the complement of row * classes + class. Scores are positive, so the larger key is
-// the better score or, between equal scores, the lower index. No two keys of an image are equal.
-using Key = uint64_t;
-
-YK_INLINE float score_of(Key key) { return bit_cast<float>(static_cast<uint32_t>(key >> 32)); }
-YK_INLINE uint32_t index_of(Key key) { return ~static_cast<uint32_t>(key); }
 
 // How many candidates an image could have.
 inline int possible_candidates(int rows, int classes, bool multi_label) {
@@ -72,8 +66,9 @@ struct Nms {
 
   YK_INLINE bool is_wanted(int label) const { return !wanted || wanted[label] != 0; }
 
+  // No two keys of an image are equal.
   YK_INLINE Key key_of(float score, int row, int label) const {
-    return Key{bit_cast<uint32_t>(score)} << 32 | ~static_cast<uint32_t>(row * classes + label);
+    return yk::key_of(score, row * classes + label);
   }
 
   // Without `multi_label`, a row offers only its best key, if it has one. A NaN score leaves it none.

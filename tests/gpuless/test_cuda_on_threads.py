@@ -59,6 +59,14 @@ def test_the_head_and_the_loss_take_ten_launches():
     assert counted(step) == 10
 
 
+@pytest.mark.parametrize(("topk2", "launches"), [(None, 7), (1, 8)])
+def test_the_launches_of_the_task_aligned_loss(topk2, launches):
+    logits = [torch.randn(2, channels, 12, requires_grad=True) for channels in (8, 3)]
+    problem = *logits, random_targets(3, 2, 3), [(3, 4)], [8], ops.AlignedLossOptions(topk2=topk2)
+    ones = torch.ones(3)
+    assert counted(lambda: torch.autograd.grad(ops.task_aligned_loss(*problem)[0], logits, ones)) == launches
+
+
 def test_the_heads_backward_scratch_hardly_grows_with_padding_or_classes():
     def scratch(rows, classes):
         """In copies of the weights."""

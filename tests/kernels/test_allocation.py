@@ -35,6 +35,8 @@ def test_deterministic_mode_fills_no_buffer_of_an_op_and_still_fills_the_users()
         torch.autograd.grad(ops.box_iou(a, a), a, one.expand(3))
         torch.autograd.grad(ops.detection_loss([logits], targets, anchors, balance=one)[0], logits, one)
         torch.autograd.grad(ops.head_loss([x], [weight], [bias], targets, anchors, balance=one)[0], x, one)
+        aligned, _ = ops.task_aligned_loss([x], [x], targets, [x.shape[2:]], [8])
+        torch.autograd.grad(aligned, x, one.expand(3))
         ops.build_targets(targets, anchors, [(4, 4)], 2, 2)
         ops.nms(ops.decode([logits.detach()], anchors, one))
 

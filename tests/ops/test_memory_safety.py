@@ -47,6 +47,12 @@ DETECTION = {
         lambda x, weight, bias: ops.head_loss([x], [weight], [bias], *targets_and_anchors(x))[0],
         lambda: [feature_map(2, 24, 4, 5), torch.rand(12, 24, 1, 1), torch.rand(12)],
     ),
+    "aligned_loss": (
+        lambda boxes, scores: ops.task_aligned_loss(
+            [boxes], scores, targets_and_anchors(boxes)[0], [(4, 5)], [8]
+        )[0],
+        lambda: [feature_map(2, 12, 4, 5), torch.rand(2, 3, 20)],
+    ),
 }
 REPLACEMENTS = {
     "larger": lambda x: x.repeat([3] * x.dim()),

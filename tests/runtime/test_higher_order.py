@@ -39,6 +39,9 @@ OPS = {
             [x.mT], [x.flatten()[:196].view(14, 14, 1, 1) - 0.5], [x[0, :, 0, 0]], *rest
         )
     ),
+    "task_aligned_loss": loss_then_overwrite(
+        lambda x, targets, *_: ops.task_aligned_loss([x[:, :12]], [x[:, 12:]], targets, [(4, 5)], [8])
+    ),
 }
 
 

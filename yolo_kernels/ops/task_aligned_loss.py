@@ -20,6 +20,7 @@ from ..runtime.higher_order import needs_reference, reference_gradients
 from ..runtime.layout import conform, prefers_channels_last
 from ..runtime.saving import save, saved
 from ..runtime.target_checks import INDEX_LIMIT, check_rows, check_target_shape, launch_checked, readable
+from ..runtime.torch_compat import foreach_copy_
 from .build_targets import sample_targets
 
 # The kernels' limits, as in csrc/math/aligned_loss.h. Beyond them the reference runs.
@@ -148,22 +149,19 @@ def _problem(maps: Sequence[Tensor], box_count: int, call: AlignedCall) -> tuple
     return maps[:box_count], maps[box_count:], *call[:-1], call.options.resolved(call.strides)
 
 
-def _snapshot(call: AlignedCall, must_copy: bool) -> AlignedCall:
+def _readable_call(call: AlignedCall, must_copy: bool) -> AlignedCall:
     """The call with tensors that the kernels can read. Copies let the caller overwrite its own."""
-    targets, weights = readable(call.targets.detach()), call.options.class_weights
+    weights = call.options.class_weights
+    tensors = [readable(call.targets), *([] if weights is None else [contiguous(weights.float()).view(-1)])]
     if must_copy:
-        targets = empty_like(targets).copy_(targets)
-    if weights is not None:
-        weights = weights.detach().flatten()
-        is_ready = weights.dtype == torch.float32 and not must_copy
-        weights = (
-            contiguous(weights) if is_ready else empty(weights, weights.shape, torch.float32).copy_(weights)
-        )
-    return call._replace(targets=targets, options=call.options._replace(class_weights=weights))
+        given, tensors = tensors, [empty_like(tensor) for tensor in tensors]
+        foreach_copy_(tensors, given)  # one launch
+    options = call.options if weights is None else call.options._replace(class_weights=tensors[1])
+    return call._replace(targets=tensors[0], options=options)
 
 
 def _empty_gradient(logits: Tensor) -> Tensor:
-    """The channels are innermost whatever the logits' strides, as PyTorch's are for this loss."""
+    """The channels are innermost whatever the logits' strides, as in the reference's gradients."""
     if logits.dim() == 4:
         return empty(logits, logits.shape, channels_last=True)
     _, channels, anchors = logits.shape
@@ -177,7 +175,7 @@ class TaskAlignedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: DetectionKernels, call: AlignedCall, box_count: int, *maps: Tensor
     ) -> tuple[Tensor, Tensor]:
-        call, like = _snapshot(call, any(ctx.needs_input_grad)), maps[0]
+        call, like = _readable_call(call, any(ctx.needs_input_grad)), maps[0]
         problem = _problem(maps, box_count, call)
         workspace = empty(like, (kernels.aligned_loss_workspace_bytes(*problem),), torch.uint8)
         loss, parts = empty(like, (3,), torch.float32), empty(like, (3,), torch.float32)

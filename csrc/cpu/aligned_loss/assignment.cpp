@@ -1,5 +1,5 @@
-// The forward pass of math/aligned_loss.h. Threads share step 1 by runs of cells. For the other steps a thread
-// owns an image, whose workspace then stays in its cache. Lanes hold anchors throughout.
+// The forward pass of math/aligned_loss.h. Threads share step 1 by runs of cells. For the other steps a
+// thread owns an image, whose workspace then stays in its cache. Lanes hold anchors throughout.
 #include <atomic>
 
 #include "cpu/aligned_loss/sweeps.h"
@@ -15,7 +15,8 @@ void decode_run(const AlignedLoss& loss, const CellRun& run, const Element* logi
   for_each_vector(0, run.count, [&](int64_t cell, int count) {
     read_rows(logits + cell * stride[2], stride[1], stride[2], 4 * bins, count, values, 1);
     for (int side = 0; side < 4; ++side) {
-      const auto distance = decode_distance<Vector>(bins, [&](int bin) YK_LAMBDA { return values[side * bins + bin]; });
+      const auto distance =
+          decode_distance<Vector>(bins, [&](int bin) YK_LAMBDA { return values[side * bins + bin]; });
       store(loss.distances[side] + first_slot + cell, distance.mean, count);
       store(loss.log_sums[side] + first_slot + cell, distance.log_sum, count);
     }
@@ -89,7 +90,8 @@ class Assigner {
             const int cell = y * grid.width + x, anchor = grid.first_anchor + cell;
             Box<Vector> sides;
             for (int i = 0; i < 4; ++i) sides.at[i] = load(loss_.distances[i] + first_slot_ + anchor, count);
-            const Box<Vector> box = box_around(lane_numbers() + (x + 0.5f), splat<Vector>(y + 0.5f), sides, grid.stride);
+            const Box<Vector> box =
+                box_around(lane_numbers() + (x + 0.5f), splat<Vector>(y + 0.5f), sides, grid.stride);
             for (int i = 0; i < 4; ++i) store(column(i) + packed, box.at[i]);
             store(column(kLogits) + packed,
                   load_strided(logits + goal.label * stride[1] + cell * stride[2], stride[2], count));
@@ -111,7 +113,8 @@ class Assigner {
     for (int first = 0; first < candidates; first += kLanes) {
       Box<Vector> predicted;
       for (int i = 0; i < 4; ++i) predicted.at[i] = load(column(i) + first);
-      const Alignment<Vector> alignment = loss_.alignment_of(predicted, wanted, load(column(kLogits) + first));
+      const Alignment<Vector> alignment =
+          loss_.alignment_of(predicted, wanted, load(column(kLogits) + first));
       store(overlaps + first, alignment.overlap);
       store(metrics + first, alignment.metric);
     }
@@ -217,7 +220,7 @@ void aligned_loss_forward(const AlignedLoss& loss, const Tensor& total, const Te
   int64_t status = kNoFault;
   for (int row = 0; row < loss.rows; ++row) {
     status = std::min(status, loss.status_of(row));
- loss.prepare_goal(row);
+    loss.prepare_goal(row);
     if (const int image = loss.goals[row].image; image >= 0) rows[image].push_back(row);
   }
   if (status != kNoFault) *loss.status = status;

@@ -37,7 +37,8 @@ Vector sum_by_cell(const AlignedLoss& loss, const Element* logits, const int64_t
     Vector sum{};
     for_each_vector(0, loss.classes, [&](int64_t label, int count) YK_LAMBDA {
       prefetch(logits + label + kLanes * stride[2]);
-      sum += class_weights(loss, label, count) * background_terms(logits + label * stride[1], stride[1], count);
+      sum +=
+          class_weights(loss, label, count) * background_terms(logits + label * stride[1], stride[1], count);
     });
     total += sum;
   }
@@ -84,12 +85,13 @@ void write_boxes(const AlignedLoss& loss, const CellRun& run, const Element* log
     const int first_slot = loss.first_slot(run) + first;
     const unsigned foreground = lane_bits(load(loss.weights + first_slot, cells) != 0.0f);
     for (int side = 0; foreground && bins > 1 && side < 4; ++side) {
-      read_cells(logits + side * bins * stride[1] + first * stride[2], stride, cells, bins, rows + side * pitch,
-                 4 * pitch);
+      read_cells(logits + side * bins * stride[1] + first * stride[2], stride, cells, bins,
+                 rows + side * pitch, 4 * pitch);
     }
     for (int cell = 0; cell < cells; ++cell) {
       if (!(foreground >> cell & 1)) {
-        for_each_vector(0, 4 * bins, [&](int64_t i, int count) YK_LAMBDA { writer.store(out + i, Vector{}, count); });
+        for_each_vector(0, 4 * bins,
+                        [&](int64_t i, int count) YK_LAMBDA { writer.store(out + i, Vector{}, count); });
         out += 4 * bins;
         continue;
       }
@@ -127,7 +129,8 @@ void write_gradient(const AlignedLoss& loss, const LevelMaps& logits, const Leve
       const CellRun run = loss.run(number);
       with_run(logits, run, [&](auto* from) {
         auto* const to = static_cast<decltype(from)>(gradients.at[run.level].data);
-        body(run, from, to + gradients.offset(run.level, run.image, 0, run.first), writers[run.level], rows.data());
+        body(run, from, to + gradients.offset(run.level, run.image, 0, run.first), writers[run.level],
+             rows.data());
       });
     }
     for (const Writer& writer : writers) writer.finish();
@@ -146,8 +149,8 @@ float background_loss(const AlignedLoss& loss, const CellRun& run) {
   return sum_of(total);
 }
 
-void aligned_loss_backward(const AlignedLoss& loss, const Tensor& grad_loss, const AlignedGradients& gradients,
-                           Stream) {
+void aligned_loss_backward(const AlignedLoss& loss, const Tensor& grad_loss,
+                           const AlignedGradients& gradients, Stream) {
   const AlignedSums<float> factors = loss.sum_gradients(grad_loss);
   write_gradient(loss, loss.scores, gradients.scores, loss.classes,
                  [&](const CellRun& run, auto* from, auto* to, const Writer& writer, Vector* rows) {

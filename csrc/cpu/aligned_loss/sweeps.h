@@ -18,7 +18,8 @@ void read_rows(const Element* from, int64_t row_step, int64_t lane_step, int row
     });
     return;
   }
-  for (int row = 0; row < rows; ++row) to[row * to_step] = load_strided(from + row * row_step, lane_step, lanes);
+  for (int row = 0; row < rows; ++row)
+    to[row * to_step] = load_strided(from + row * row_step, lane_step, lanes);
 }
 
 // Calls body(first) with a pointer to the run's first logit, in the map's own element type.

@@ -1,5 +1,5 @@
-// The passes of math/aligned_loss.h: one launch for each step forward, and one for each gradient. A block owns
-// a run of cells or a target, so the grids depend on shapes alone.
+// The passes of math/aligned_loss.h: one launch for each step forward, and one for each gradient. A block
+// owns a run of cells or a target, so the grids depend on shapes alone.
 #include "cuda/launch.cuh"
 
 namespace yk::cuda {
@@ -17,12 +17,14 @@ struct TileIndex {
 // A thread's n-th element of a tile. A warp takes consecutive channels, or consecutive cells.
 __device__ TileIndex tile_index(int n, bool along_channels) {
   const int i = n * kThreads + threadIdx.x;
-  return along_channels ? TileIndex{i / kTileChannels, i % kTileChannels} : TileIndex{i % kTileCells, i / kTileCells};
+  return along_channels ? TileIndex{i / kTileChannels, i % kTileChannels}
+                        : TileIndex{i % kTileCells, i / kTileCells};
 }
 
 // Calls use(index within the tile, logit) for the elements of the tile at `corner` whose cell is wanted.
 template <class IsWanted, class Use>
-__device__ void read_tile(const LevelMaps& maps, const CellRun& run, TileIndex corner, IsWanted is_wanted, Use use) {
+__device__ void read_tile(const LevelMaps& maps, const CellRun& run, TileIndex corner, IsWanted is_wanted,
+                          Use use) {
   const Tensor& map = maps.at[run.level];
   const bool along_channels = map.stride[2] != 1;
   float logits[kPerThread];
@@ -52,7 +54,8 @@ __global__ void sweep_kernel(const __grid_constant__ AlignedLoss loss) {
   for (int64_t row = thread_index(); row < loss.rows; row += thread_count()) loss.prepare_goal(row);
   if (blockIdx.x == 0) {
     int64_t status = kNoFault;
-    for (int row = threadIdx.x; row < loss.rows; row += kThreads) status = minimum(status, loss.status_of(row));
+    for (int row = threadIdx.x; row < loss.rows; row += kThreads)
+      status = minimum(status, loss.status_of(row));
     status = block_reduce(status, [](int64_t a, int64_t b) { return minimum(a, b); });
     if (threadIdx.x == 0 && status != kNoFault) *loss.status = status;  // in pinned host memory
   }
@@ -86,8 +89,8 @@ struct BestKeys {
   int count;
 };
 
-// The `limit` highest of key_at(anchor), over the anchors inside the box. In each round, every thread takes an
-// anchor, and the keys that beat the last of the best so far join them in a pool. Keys are distinct, so a
+// The `limit` highest of key_at(anchor), over the anchors inside the box. In each round, every thread takes
+// an anchor, and the keys that beat the last of the best so far join them in a pool. Keys are distinct, so a
 // key's place is the number of higher ones, in whatever order they joined.
 template <class KeyAt>
 __device__ BestKeys best_in_box(const AlignedLoss& loss, const Goal& goal, int limit, KeyAt key_at) {
@@ -108,7 +111,8 @@ __device__ BestKeys best_in_box(const AlignedLoss& loss, const Goal& goal, int l
       while (index >= windows[level].cells()) index -= windows[level++].cells();
       const Window window = windows[level];
       const Grid& grid = loss.grids[level];
-      key = key_at(grid.first_anchor + (window.y + index / window.width) * grid.width + window.x + index % window.width);
+      key = key_at(grid.first_anchor + (window.y + index / window.width) * grid.width + window.x +
+                   index % window.width);
     }
     const Key earlier = thread < kept ? pool[thread] : 0;
     if (kept == limit && key < pool[limit - 1]) key = 0;
@@ -116,7 +120,8 @@ __device__ BestKeys best_in_box(const AlignedLoss& loss, const Goal& goal, int l
     __syncthreads();
     const int size = pooled;
     int place = 0, earlier_place = 0;
-    for (int i = 0; (key || earlier) && i < size; ++i) place += pool[i] > key, earlier_place += pool[i] > earlier;
+    for (int i = 0; (key || earlier) && i < size; ++i)
+      place += pool[i] > key, earlier_place += pool[i] > earlier;
     __syncthreads();
     kept = minimum(size, limit);
     if (key && place < limit) pool[place] = key;
@@ -129,7 +134,8 @@ __device__ BestKeys best_in_box(const AlignedLoss& loss, const Goal& goal, int l
 
 __device__ Alignment<float> alignment_at(const AlignedLoss& loss, const Goal& goal, int anchor) {
   const AnchorPlace place = loss.place_of(anchor);
-  const Box<float> predicted = loss.predicted_box(loss.slot(goal.image, anchor), place, loss.grids[place.level].stride);
+  const Box<float> predicted =
+      loss.predicted_box(loss.slot(goal.image, anchor), place, loss.grids[place.level].stride);
   return loss.alignment_of(predicted, goal.box, loss.class_logit(goal, place));
 }
 
@@ -167,8 +173,8 @@ __global__ void cut_off_kernel(const __grid_constant__ AlignedLoss loss) {
   const int row = blockIdx.x;
   Goal& goal = loss.goals[row];
   if (goal.image < 0) return;
-  const BestKeys best =
-      best_in_box(loss, goal, loss.options.topk2, [&](int anchor) { return loss.owned_key(row, goal.image, anchor); });
+  const BestKeys best = best_in_box(loss, goal, loss.options.topk2,
+                                    [&](int anchor) { return loss.owned_key(row, goal.image, anchor); });
   if (threadIdx.x == 0) loss.keep_best(goal, best.keys, best.count);
 }
 
@@ -186,7 +192,8 @@ __global__ void score_kernel(const __grid_constant__ AlignedLoss loss) {
     const Goal& goal = loss.goals[loss.owners[slot]];
     if (loss.settle_weight(goal, anchor) != 0) {
       const AnchorPlace place = loss.place_of(anchor);
-      const Iou<float> iou = loss.box_term(loss.predicted_box(slot, place, 1), loss.in_cells(goal, place.level));
+      const Iou<float> iou =
+          loss.box_term(loss.predicted_box(slot, place, 1), loss.in_cells(goal, place.level));
       loss.slopes[slot] = iou.gradient;
       sums = loss.terms_of(goal, slot, place, iou.value);
     }
@@ -211,14 +218,16 @@ __device__ void write_gradient(const LevelMaps& logits, const LevelMaps& gradien
   __shared__ float tile[kTileCells][kTileChannels + 1];
   const int channels = logits.at[0].shape[1];
   for_each_tile(run, channels, [&](TileIndex corner) {
-    read_tile(logits, run, corner, is_wanted, [&](TileIndex index, float logit) { tile[index.cell][index.channel] = logit; });
+    read_tile(logits, run, corner, is_wanted,
+              [&](TileIndex index, float logit) { tile[index.cell][index.channel] = logit; });
     __syncthreads();
     for (int n = 0; n < kPerThread; ++n) {
       const TileIndex index = tile_index(n, true);
       const int cell = corner.cell + index.cell, channel = corner.channel + index.channel;
       if (cell >= run.count || channel >= channels) continue;
-      gradient.at[run.level].set(gradient.offset(run.level, run.image, channel, run.first + cell),
-                                 is_wanted(cell) ? slope(cell, channel, tile[index.cell][index.channel]) : 0.0f);
+      gradient.at[run.level].set(
+          gradient.offset(run.level, run.image, channel, run.first + cell),
+          is_wanted(cell) ? slope(cell, channel, tile[index.cell][index.channel]) : 0.0f);
     }
     __syncthreads();
   });
@@ -238,7 +247,8 @@ struct RunLabels {
   }
 };
 
-__global__ void score_gradient_kernel(const __grid_constant__ AlignedLoss loss, const __grid_constant__ LevelMaps gradient,
+__global__ void score_gradient_kernel(const __grid_constant__ AlignedLoss loss,
+                                      const __grid_constant__ LevelMaps gradient,
                                       const __grid_constant__ Tensor grad_loss) {
   __shared__ RunLabels cells;
   const CellRun run = loss.run(blockIdx.x);
@@ -252,7 +262,8 @@ __global__ void score_gradient_kernel(const __grid_constant__ AlignedLoss loss, 
       });
 }
 
-__global__ void box_gradient_kernel(const __grid_constant__ AlignedLoss loss, const __grid_constant__ LevelMaps gradient,
+__global__ void box_gradient_kernel(const __grid_constant__ AlignedLoss loss,
+                                    const __grid_constant__ LevelMaps gradient,
                                     const __grid_constant__ Tensor grad_loss) {
   __shared__ RunLabels cells;
   const CellRun run = loss.run(blockIdx.x);
@@ -262,7 +273,8 @@ __global__ void box_gradient_kernel(const __grid_constant__ AlignedLoss loss, co
       loss.boxes, gradient, run, [&](int cell) { return cells.labels[cell] >= 0; },
       [&](int cell, int channel, float logit) {
         const AnchorPlace place = loss.place_of(loss.first_anchor(run) + cell);
-        const SideGradient side = loss.side_gradient(loss.first_slot(run) + cell, place, channel / loss.bins, factors);
+        const SideGradient side =
+            loss.side_gradient(loss.first_slot(run) + cell, place, channel / loss.bins, factors);
         return loss.bins == 1 ? side.of_only_bin() : side.of_bin<float>(logit, channel % loss.bins);
       });
 }
@@ -280,8 +292,8 @@ void aligned_loss_forward(const AlignedLoss& loss, const Tensor& total, const Te
   launch(finish_kernel, 1, 1, stream, loss, total.as<float>(), parts.as<float>());
 }
 
-void aligned_loss_backward(const AlignedLoss& loss, const Tensor& grad_loss, const AlignedGradients& gradients,
-                           Stream stream) {
+void aligned_loss_backward(const AlignedLoss& loss, const Tensor& grad_loss,
+                           const AlignedGradients& gradients, Stream stream) {
   launch(score_gradient_kernel, loss.runs(), 1, stream, loss, gradients.scores, grad_loss);
   launch(box_gradient_kernel, loss.runs(), 1, stream, loss, gradients.boxes, grad_loss);
 }

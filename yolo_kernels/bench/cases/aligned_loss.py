@@ -1,20 +1,47 @@
 """The loss of the anchor-free heads, forward and backward."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import ops
+from .. import upstream
 from ..case import Case, Contest, Run, Setup
 from ..workload import TARGETS_PER_IMAGE, random_targets
 
 CLASSES = 80
 STRIDES = 8, 16, 32
 CROWDED = 600  # targets in an image, as in aerial pictures
+
+
+def has_package_loss() -> bool:
+    return upstream.is_installed("ultralytics")
+
+
+def package_loss(
+    boxes: Tensor,
+    scores: Tensor,
+    targets: Tensor,
+    grids: Sequence[Sequence[int]],
+    strides: Sequence[float],
+    options: ops.AlignedLossOptions,
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """The `ultralytics` package's loss for these arguments of the op, as a function of boxes and scores."""
+    head = SimpleNamespace(
+        stride=torch.tensor(strides).float(), nc=scores.shape[1], reg_max=boxes.shape[1] // 4
+    )
+    model = SimpleNamespace(
+        model=[head], args=options, class_weights=options.class_weights, parameters=lambda: iter([boxes])
+    )
+    criterion = upstream.load("utils.loss", "ultralytics").v8DetectionLoss(model, options.topk, options.topk2)
+    batch = {"batch_idx": targets[:, 0], "cls": targets[:, 1], "bboxes": targets[:, 2:]}
+    features = [boxes.new_empty(0, 0, *grid) for grid in grids]
+    return lambda boxes, scores: criterion({"boxes": boxes, "scores": scores, "feats": features}, batch)[0]
 
 
 def _targets(setup: Setup, per_image: int) -> Tensor:
@@ -42,9 +69,13 @@ def _contest(setup: Setup, per_image: int, bins: int, options: ops.AlignedLossOp
 
         return step
 
+    if has_package_loss() and setup.dtype == torch.float32:  # in half precision it picks other anchors
+        peers = {"ultralytics": run(package_loss(logits[0], logits[1], targets, grids, STRIDES, options))}
+    else:
+        peers = {"reference": run(ops.reference_only()(fused))}
     return Contest(
         ours={"": run(fused)},
-        peers={"reference": run(ops.reference_only()(fused))},
+        peers=peers,
         bytes=2 * logits[0].nbytes + 3 * logits[1].nbytes,
         tolerance=0.02,  # rounding decides which of two anchors a few targets in thousands claim
     )
