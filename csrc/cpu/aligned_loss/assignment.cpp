@@ -15,6 +15,7 @@ void decode_run(const AlignedLoss& loss, const CellRun& run, const Element* logi
   for_each_vector(0, run.count, [&](int64_t cell, int count) {
     read_rows(logits + cell * stride[2], stride[1], stride[2], 4 * bins, count, values, 1);
     for (int side = 0; side < 4; ++side) {
+      prefetch_cells(logits + (cell + kCellsAhead) * stride[2], stride, 4 * bins, side, 4);
       const auto distance =
           decode_distance<Vector>(bins, [&](int bin) YK_LAMBDA { return values[side * bins + bin]; });
       store(loss.distances[side] + first_slot + cell, distance.mean, count);

@@ -64,6 +64,7 @@ void write_scores(const AlignedLoss& loss, const CellRun& run, const Element* lo
   for_each_vector(0, run.count, [&](int64_t first, int cells) {
     read_cells(logits + first * stride[2], stride, cells, classes, rows, pitch);
     for (int cell = 0; cell < cells; ++cell, out += classes) {
+      prefetch_cells(logits + (first + kCellsAhead) * stride[2], stride, classes, cell, kLanes);
       const int slot = loss.first_slot(run) + first + cell, own = loss.label_of(slot);
       const Vector weight = splat<Vector>(loss.weights[slot]);
       for_each_vector(0, classes, [&](int64_t label, int count) YK_LAMBDA {

@@ -22,6 +22,17 @@ void read_rows(const Element* from, int64_t row_step, int64_t lane_step, int row
     to[row * to_step] = load_strided(from + row * row_step, lane_step, lanes);
 }
 
+constexpr int kCellsAhead = 32;
+
+// Asks for one of `parts` shares of the logits of a register's worth of cells. A planar map has more channels
+// than the processor's own prefetcher follows, and the shares spread the requests among the arithmetic.
+template <class Element>
+YK_INLINE void prefetch_cells(const Element* first, const int64_t* stride, int channels, int part,
+                              int parts) {
+  const int64_t step = stride[2] == 1 ? stride[1] : kLanes;
+  for (int i = part; i < channels; i += parts) prefetch(first + i * step);
+}
+
 // Calls body(first) with a pointer to the run's first logit, in the map's own element type.
 template <class Body>
 void with_run(const LevelMaps& maps, const CellRun& run, Body body) {
