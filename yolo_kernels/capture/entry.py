@@ -21,6 +21,7 @@ from .wrapping import SWITCH, Function, forward_of, has_hooks, wrap
 
 SESSION = "_yolo_kernels_session"
 RECOMPUTE = "_yolo_kernels_recomputes"
+ATTRIBUTES = SWITCH, SESSION, RECOMPUTE  # all that `patch` leaves on a module
 
 Listener = Callable[[nn.Module, Recorder], None]
 
