@@ -80,7 +80,7 @@ def call_forward(forward: Function, model: nn.Module, args: tuple[Any, ...], kwa
 
 def _forward(forward: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     recording = recorder.current()
-    is_plain = recording is not None and all(value is False for value in kwargs.values())
+    is_plain = recording is not None and all(value is False or value is None for value in kwargs.values())
     found = last_head(model) if is_plain else None
     if (
         recording is None
