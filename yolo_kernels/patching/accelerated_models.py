@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -68,9 +69,13 @@ def _is_new(model: nn.Module) -> bool:
     )
 
 
-def install(module: ModuleType) -> None:
+def patch_at_first_call(kind: type, is_wanted: Callable[[], bool] = lambda: True) -> None:
     entry.Options.graphs_training, entry.Options.listeners = True, (_report,)
+    wrap(kind, "forward", _patch_first, is_on=lambda model: _is_new(model) and is_wanted())
+
+
+def install(module: ModuleType) -> None:
     for kind in {value for value in vars(module).values() if isinstance(value, type)}:
         is_model = kind is module.Model or any(hasattr(kind, loop) for loop in _LOOPS)
         if is_model and kind.__module__ == module.__name__ and "forward" in vars(kind):
-            wrap(kind, "forward", _patch_first, is_on=_is_new)
+            patch_at_first_call(kind)
