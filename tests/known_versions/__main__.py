@@ -6,19 +6,23 @@ inputs do not reach: read what is new (`--show`) before you commit it.
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from yolo_kernels.families.fingerprints import FORMAT_VERSION, read_versions
-from yolo_kernels.families.yolov5.versions import KNOWN
+from yolo_kernels.families.ultralytics import versions as ultralytics
+from yolo_kernels.families.yolov5 import versions as yolov5
 from yolo_kernels.files import writing
 
-from . import catalogue, history
+from . import catalogue, history, releases
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.known_versions", description=__doc__)
     parser.add_argument(
-        "source", type=Path, help="a clone of YOLOv5 or YOLOv3, or an installed `yolov5` package"
+        "source",
+        type=Path,
+        help="a clone of YOLOv5 or YOLOv3, or an installed `yolov5` or `ultralytics` package",
     )
     parser.add_argument(
         "--since", metavar="COMMIT", help="read the history from here to HEAD, and not the files"
@@ -27,19 +31,20 @@ def main():
     parser.add_argument("--show", action="store_true", help="print the code of each new version")
     parser.add_argument("--add", action="store_true", help="add the new versions that pass to known.json")
     arguments = parser.parse_args()
-    if not (arguments.source / "models/yolo.py").is_file():
-        parser.error(f"{arguments.source} has no models/yolo.py")
-    name = arguments.name or arguments.source.resolve().name
-    if arguments.since:
-        snapshots = (
-            (f"{name} {label}", read) for label, read in history.commits(arguments.source, arguments.since)
-        )
+    if (arguments.source / "nn/tasks.py").is_file():
+        if arguments.since or arguments.source.resolve().name != "ultralytics":
+            parser.error(
+                "the `ultralytics` package is checked by importing it: give its folder, and no --since"
+            )
+        sys.path.insert(0, str(arguments.source.resolve().parent))
+        file, found = ultralytics.KNOWN, releases.judge()
+    elif (arguments.source / "models/yolo.py").is_file():
+        file, found = yolov5.KNOWN, _versions_in_clone(arguments)
     else:
-        snapshots = [(name, history.folder(arguments.source))]
+        parser.error(f"{arguments.source} has neither models/yolo.py nor nn/tasks.py")
 
-    roles, listed = read_versions(KNOWN), set()
-    for excerpt in sorted(catalogue.excerpts(snapshots), key=lambda excerpt: excerpt[0].role.name):
-        version = catalogue.judge(*excerpt)
+    roles, listed = read_versions(file), set()
+    for version in found:
         role = version.place.role.name
         if version.digest and (role, version.digest) in listed:
             continue
@@ -51,8 +56,20 @@ def main():
             known[version.digest] = {"seen": version.seen, "traits": version.traits._asdict()}
             print(version.source if arguments.show else "", end="")
     if arguments.add:
-        with writing(KNOWN, "w") as file:
-            file.write(_one_version_a_line(roles))
+        with writing(file, "w") as output:
+            output.write(_one_version_a_line(roles))
+
+
+def _versions_in_clone(arguments):
+    name = arguments.name or arguments.source.resolve().name
+    if arguments.since:
+        snapshots = (
+            (f"{name} {label}", read) for label, read in history.commits(arguments.source, arguments.since)
+        )
+    else:
+        snapshots = [(name, history.folder(arguments.source))]
+    for excerpt in sorted(catalogue.excerpts(snapshots), key=lambda excerpt: excerpt[0].role.name):
+        yield catalogue.judge(*excerpt)
 
 
 def _one_version_a_line(roles):

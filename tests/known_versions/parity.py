@@ -209,7 +209,7 @@ def check_head(kind, traits):
     compare(lambda module: setattr(module.float(), "export", True), kernel_runs=traits.has_export)
 
 
-def _check_keeps_no_state(function):
+def check_keeps_no_state(function):
     for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
         assert not isinstance(node, ast.Global | ast.Nonlocal)
         assert not (isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load))
@@ -224,13 +224,13 @@ def check_model_loop(kind, _):
     assert model.forward("images") == (3,)
     assert seen == ["images", (0,), (0,), [(2,), (1,)]]
     for function in filter(inspect.isfunction, vars(kind).values()):
-        _check_keeps_no_state(function)
+        check_keeps_no_state(function)
 
 
 def check_block(kind, _):
     """A block is never swapped, so we only read it. It may call torch and its children, and store nothing."""
     (function,) = (getattr(kind, name) for name in vars(kind) if "forward" in name)
-    _check_keeps_no_state(function)
+    check_keeps_no_state(function)
     text = inspect.getsource(inspect.getmodule(function))
     assert text.count("def ") == 1 and "#" not in text and "import time" not in text, (
         "it calls more than torch"

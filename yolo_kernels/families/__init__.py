@@ -22,5 +22,10 @@ TRIGGERS = (
     Trigger("utils.segment.loss", "ComputeLoss", "families.yolov5.swaps.targets"),
     Trigger("utils.general", "non_max_suppression", "families.yolov5.swaps.nms"),
     Trigger("utils.torch_utils", "ModelEMA", "families.yolov5.swaps.ema"),
-    Trigger("ultralytics.nn.tasks", "BaseModel", "families.ultralytics"),
+    Trigger("ultralytics.nn.tasks", "BaseModel", "patching.accelerated_ultralytics"),
+    Trigger("ultralytics.engine.model", "Model", "families.ultralytics.engine"),
+    Trigger("ultralytics.engine.trainer", "BaseTrainer", "families.ultralytics.engine"),
+    Trigger("ultralytics.utils.dist", "generate_ddp_file", "families.ultralytics.engine"),
+    Trigger("ultralytics.utils.loss", "v8DetectionLoss", "families.ultralytics.swaps.loss"),
+    Trigger("ultralytics.utils.nms", "non_max_suppression", "families.ultralytics.swaps.nms"),
 )

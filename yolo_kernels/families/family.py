@@ -10,12 +10,15 @@ from ..ops import PaddedBoxes
 
 
 class FrozenHead(Protocol):
-    """A head with constant weights. It takes the head's input features, in any layout."""
+    """A head with constant weights. It takes the family's `head_maps`, in any layout."""
 
     def decoded(self, features: Sequence[Tensor]) -> Tensor: ...
 
     def boxes(self, features: Sequence[Tensor], options: dict[str, Any]) -> PaddedBoxes:
         """`options` are those of `ops.nms`."""
+
+
+Detections = Callable[[nn.Module, Any, dict[str, Any]], list[Tensor]]
 
 
 class Family(NamedTuple):
@@ -31,3 +34,7 @@ class Family(NamedTuple):
     head_obstacle: Callable[[nn.Module], str | None]
     """Why a head would run as written."""
     freeze_head: Callable[[nn.Module], FrozenHead | None]
+    head_maps: Callable[[nn.Module, Sequence[Tensor]], list[Tensor]] = lambda _, features: list(features)
+    """Runs those of a head's layers that join the frozen body's plan. By default there are none."""
+    detections: Detections | None = None
+    """The boxes for a head, its model's output and the options of `ops.nms`. None for YOLOv5's rows."""

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -182,6 +182,12 @@ class Fingerprint:
             value = self.lookups.read(value, name)
         self.is_ours &= _origin(value, self.lookups)[1] in ("", name)
         return self._describe(value)
+
+
+class NoTraits(NamedTuple):
+    """All known versions behave alike."""
+
+    is_known: bool = True  # an empty tuple would be false
 
 
 class Role(Generic[Traits]):

@@ -26,15 +26,23 @@ class Swap:
     It is an object, so that a program that sets `__defaults__` or `__code__` on it reaches `stock`.
     """
 
-    __slots__ = ("__weakref__", "__wrapped__", "_adapter", "_part", "_role", "_signature")
+    __slots__ = ("__weakref__", "__wrapped__", "_adapter", "_is_on", "_part", "_role", "_signature")
 
-    def __init__(self, stock: FunctionType, part: str, role: Role[Any], adapter: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        stock: FunctionType,
+        part: str,
+        role: Role[Any],
+        adapter: Callable[..., Any],
+        is_on: Callable[[], bool] | None = None,
+    ) -> None:
+        self._is_on = is_on
         self.__wrapped__, self._part, self._role, self._adapter = stock, part, role, adapter
         self._signature: tuple[Any, inspect.Signature] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         stock = self.__wrapped__
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or not (self._is_on is None or self._is_on()):
             return stock(*args, **kwargs)
         try:
             if (traits := self._role.match(stock)) is None:
@@ -83,11 +91,21 @@ class Swap:
         return self.__wrapped__.__qualname__
 
 
-def swap(owner: Any, name: str, part: str, role: Role[Any], adapter: Callable[..., Any]) -> None:
-    """Swap a function that a class or a module defines. `part` is its name in what we print."""
+def swap(
+    owner: Any,
+    name: str,
+    part: str,
+    role: Role[Any],
+    adapter: Callable[..., Any],
+    is_on: Callable[[], bool] | None = None,
+) -> None:
+    """Swap a function that a class or a module defines. `part` is its name in what we print.
+
+    While `is_on()` is false, the function runs as written and nothing is printed.
+    """
     stock = vars(owner).get(name) if hasattr(owner, "__dict__") else None
     if type(stock) is FunctionType:
-        setattr(owner, name, Swap(stock, part, role, adapter))
+        setattr(owner, name, Swap(stock, part, role, adapter, is_on))
 
 
 def method_of(instance: Any, name: str) -> Any:
@@ -96,6 +114,17 @@ def method_of(instance: Any, name: str) -> Any:
     if type(method) is not MethodType or method.__self__ is not instance:
         return None
     return method.__func__.__wrapped__ if type(method.__func__) is Swap else method.__func__
+
+
+def running(module: Any, name: str) -> Any:
+    """The function behind a method or a static method, without any wrapper of ours."""
+    if name not in vars(module) and not hasattr(type(module), name):
+        return None  # a failed lookup on a module is slow
+    function = method_of(module, name)
+    if function is None:
+        static = next((vars(kind)[name] for kind in type(module).__mro__ if name in vars(kind)), None)
+        return static.__func__ if type(static) is staticmethod and name not in vars(module) else None
+    return original(function)
 
 
 def is_called_plainly(module: Any) -> bool:

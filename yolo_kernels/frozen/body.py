@@ -1,5 +1,6 @@
-"""All of a frozen detector but its head."""
+"""All of a frozen detector but its head's last step."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from ..capture.lowering import Schedule
 from ..capture.recorder import Recorder
 from ..capture.stages import PlanStage, Values
+from ..conv.arenas import Workspace
 from ..cuda_graphs.cache import is_graphable
 from ..families.family import Family
 from ..patching.known_code import KnownBlock
@@ -27,6 +29,20 @@ class Trace(NamedTuple):
     features: list[int]
 
 
+class _Lender:
+    """Runs a trace's plans with their outputs in one workspace, since none of them reaches the user."""
+
+    recompute: bool | None = None
+
+    def __init__(self, session: FrozenSession, workspace: Workspace) -> None:
+        self._session, self._workspace = session, workspace
+
+    def run_constant(self, stage: PlanStage, values: Values) -> list[Tensor] | None:
+        if (plan := self._session.frozen_plan(stage, values)) is None:
+            return None
+        return plan([values[slot] for slot in stage.inputs], self._workspace, lends=True)
+
+
 class Body:
     """Any detector's Python code runs on every call. That of an unedited one runs once for each shape."""
 
@@ -34,6 +50,7 @@ class Body:
         self._model, self._family, self._head, self._session = model, family, head, session
         self._traces: dict[Any, Trace | None] = {}
         self._layers = [*model.get_submodule("model").children()][:-1]
+        self._layers += head.children()
         self._block: KnownBlock | None = None
 
     def trace_for(self, x: Tensor) -> Trace | None:
@@ -61,7 +78,7 @@ class Body:
         return Trace(schedule, values, slots) if all(map(self._session.owns, values.values())) else None
 
     def _features(self, x: Tensor) -> list[Tensor]:
-        with self._family.redirected(self._head, list):
+        with self._family.redirected(self._head, functools.partial(self._family.head_maps, self._head)):
             return self._model(x)
 
     def run(self, x: Tensor, trace: Trace | None, finish: Callable[[Sequence[Tensor]], Result]) -> Result:
@@ -70,12 +87,7 @@ class Body:
             with Recorder(self._session, x.device, is_graphable(x)) as recording:
                 features = recording.computed(self._features(x))
             return finish(features)
-        values, stages = {0: x, **trace.values}, trace.schedule.segments[0].stages
-        if len(stages) == 1 and isinstance(stage := stages[0], PlanStage) and stage.inputs == [0]:
-            plan = self._session.frozen_plan(stage, values)
-            with self._session.workspaces.lease() as workspace:
-                if plan is not None:
-                    values.update(zip(stage.results, plan([x], workspace, lends=True), strict=True))
-                    return finish([values[slot] for slot in trace.features])
-        trace.schedule.run(values, self._session)
-        return finish([values[slot] for slot in trace.features])
+        values = {0: x, **trace.values}
+        with self._session.workspaces.lease() as workspace:
+            trace.schedule.run(values, _Lender(self._session, workspace))
+            return finish([values[slot] for slot in trace.features])

@@ -5,8 +5,9 @@ from typing import TypeVar
 from torch import nn
 
 from ..capture import entry
-from ..capture.wrapping import SWITCH, modules_of, wrap
+from ..capture.wrapping import modules_of, wrap
 from ..families import registry
+from ..families.ultralytics import engine
 from .shortcuts import call_block, call_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -16,7 +17,8 @@ _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "torc
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith(_WRAPPERS) for kind in type(module).__mro__)
+    is_torchs = any(kind.__module__.startswith(_WRAPPERS) for kind in type(module).__mro__)
+    return is_torchs or engine.is_driver(module)
 
 
 def _is_users(module: nn.Module) -> bool:
@@ -37,7 +39,12 @@ def patch(model: Model, recompute: bool | None = None) -> Model:
 
     With `recompute`, only the convolutions' outputs are kept for the backward pass. By default that is done
     where it costs no time. Patching again without the argument leaves an earlier choice as it is.
+
+    For an `ultralytics.YOLO` object, its `train`, `val` and `predict` use the fused network, loss and NMS.
     """
+    if engine.is_driver(model):
+        engine.switch_on(model, patch, recompute)
+        return model
     modules, roots = [module for _, module in modules_of(model)], _roots(model)
     for module in modules:
         if module in roots or isinstance(module, nn.SyncBatchNorm) or _is_users(module):
@@ -63,7 +70,9 @@ def _switch_on(module: nn.Module, is_root: bool) -> None:
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`, in place, and return the model."""
+    for network in engine.switch_off(model) if engine.is_driver(model) else ():
+        unpatch(network)
     for _, module in modules_of(model):
-        for name in (SWITCH, entry.SESSION, entry.RECOMPUTE):
+        for name in entry.ATTRIBUTES:
             vars(module).pop(name, None)
     return model

@@ -2,8 +2,9 @@
 
 from torch import nn
 
+from ..swapping import running
 from . import head, versions
-from .recognition import has_known_loop, head_traits, loop_of, running
+from .recognition import has_known_loop, head_traits, loop_of
 
 __all__ = ["head", "is_stateless"]
 

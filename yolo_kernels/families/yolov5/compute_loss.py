@@ -11,6 +11,7 @@ from ...capture.recorder import deferred_call
 from ...capture.wrapping import has_hooks, is_switched_on
 from ...ops.detection_loss import default_balance
 from ...runtime.dispatch import KERNEL_DTYPES, is_traced
+from ..ultralytics.compute_loss import AlignedLoss, anchor_free_heads
 from . import head
 
 _REQUIRED = ("box", "obj", "cls", "obj_pw", "cls_pw", "fl_gamma", "anchor_t")
@@ -39,6 +40,8 @@ class ComputeLoss:
     each call. Setting upstream's `BCEcls`, `BCEobj`, `cp`, `cn` or `build_targets` raises AttributeError.
     See `ops.detection_loss` for the arguments and results.
 
+    For a model of the `ultralytics` package, whose head has no anchors, this gives an `AlignedLoss`.
+
     Args:
         model: A detector with a `hyp` dictionary, or a wrapper of one such as DistributedDataParallel.
         autobalance: Adapt `balance` to each level's objectness loss. It then becomes a tensor.
@@ -47,6 +50,11 @@ class ComputeLoss:
 
     sort_obj_iou = False
     _anchors: Tensor | None = None
+
+    def __new__(cls, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if cls is ComputeLoss and isinstance(model, nn.Module) and anchor_free_heads(model):
+            return AlignedLoss(model, *args, **kwargs)
+        return super().__new__(cls)
 
     def __init__(self, model: nn.Module, autobalance: bool = False, *, iou: str | None = None) -> None:
         if not isinstance(model, nn.Module):

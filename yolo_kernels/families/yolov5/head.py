@@ -5,8 +5,7 @@ to `Detect.forward`, and could no longer be pickled if that were replaced.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from ...ops.decode import decode_and_copy
 from ...reference.head_loss import by_anchor
 from ...runtime.dispatch import is_traced
 from ...runtime.torch_compat import call_module, without_torch_function
+from .. import redirection
 from ..fingerprints import Unpatched
 from ..swapping import Declined, is_called_plainly, require
 from .grids import cached_anchors
@@ -46,14 +46,6 @@ class HeadParams(NamedTuple):
     strides: Tensor
     classic: bool
     """It has YOLOv3's exponential decode."""
-
-
-class _Redirection(threading.local):
-    head: nn.Module | None = None
-    function: Callable[[Sequence[Tensor]], Any]
-
-
-_redirection = _Redirection()
 
 
 def is_head(module: nn.Module) -> bool:
@@ -105,16 +97,10 @@ def last_head(model: nn.Module) -> nn.Module | None:
     return last if is_plain and not any(layer is last for layer in body) else None
 
 
-@contextlib.contextmanager
-def redirected(head: nn.Module, function: Callable[[Sequence[Tensor]], Any]) -> Iterator[None]:
+def redirected(head: nn.Module, function: redirection.Target) -> contextlib.AbstractContextManager[None]:
     """Here, on this thread, calling the head returns `function(features)`."""
     _intercept(head)
-    previous = dict(vars(_redirection))
-    _redirection.head, _redirection.function = head, function
-    try:
-        yield
-    finally:
-        vars(_redirection).update({"head": None, "function": None} | previous)
+    return redirection.redirected(head, function)
 
 
 def _is_pointwise(conv: Any, outputs: int) -> bool:
@@ -198,8 +184,8 @@ def logits_dtype(features: Any, weights: Sequence[Tensor]) -> torch.dtype | None
 
 def _call(head: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs and not torch.compiler.is_dynamo_compiling():
-        if _redirection.head is head:
-            return _redirection.function(args[0])
+        if (target := redirection.target_of(head)) is not None:
+            return target(args[0])
         if is_switched_on(head):
             with contextlib.suppress(Declined):
                 return _fused(head, args[0])

@@ -4,22 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from ...capture.wrapping import original
 from ...models.head import Detect
 from ...models.model import DetectionModel
-from ..swapping import method_of
+from ..swapping import running
 from . import versions
-
-
-def running(module: nn.Module, name: str) -> Any:
-    """The function behind a method or a static method, without any wrapper of ours."""
-    if name not in vars(module) and not hasattr(type(module), name):
-        return None  # a failed lookup on a module is slow
-    function = method_of(module, name)
-    if function is None:
-        static = next((vars(kind)[name] for kind in type(module).__mro__ if name in vars(kind)), None)
-        return static.__func__ if type(static) is staticmethod and name not in vars(module) else None
-    return original(function)
 
 
 def _is_ours(function: Any, kind: type) -> bool:

@@ -6,15 +6,9 @@ known.json holds each version's hash and traits. `python -m tests.known_versions
 from pathlib import Path
 from typing import NamedTuple
 
-from ..fingerprints import Role
+from ..fingerprints import NoTraits, Role
 
 KNOWN = Path(__file__).with_name("known.json")
-
-
-class NoTraits(NamedTuple):
-    """All known versions behave alike."""
-
-    is_known: bool = True  # an empty tuple would be false
 
 
 class LossTraits(NamedTuple):

@@ -1,0 +1,1 @@
+"""Adapters that run the package's functions on the fused ops."""
