@@ -89,6 +89,8 @@ class Frozen:
             "max_det": box_limit(max_det),
         }
         if self._parts is None or not self._has_kernels(x):
+            if detections := registry.detections(self._head):
+                return detections(self._head, self._run_model(x), options)
             masks = getattr(self._head, "nm", 0)
             return non_max_suppression(self._predictions(x, 5 + self.nc + masks), nm=masks, **options)
         frozen_head = self._parts[1]
@@ -162,6 +164,6 @@ def freeze(model: nn.Module) -> Frozen:
     the snapshot, any number of threads may call it at once, and `torch.save` saves it.
     """
     modules_of(model)
-    snapshot = copy_of(without_wrappers(model))
+    snapshot = copy_of(without_wrappers(registry.network_in(model)))
     snapshot.eval()  # an overridden `train` often returns nothing
     return Frozen(snapshot.requires_grad_(False))

@@ -14,6 +14,7 @@ from ..capture.recorder import Recorder
 from ..capture.torch_patches import patched_function
 from ..capture.work import Summary, Work, summarize
 from ..capture.wrapping import is_switched_on, modules_of
+from ..families.registry import network_in
 from ..ops.batch_norm_act import OP as BATCH_NORM
 from ..runtime.dispatch import KERNEL_DTYPES, TransparentMode
 from ..runtime.torch_compat import BatchNorm
@@ -165,8 +166,9 @@ def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanatio
     `torch.compile`, it describes the model inside.
     """
     modules_of(model)
-    is_made_up, twin = not inputs, copy_of(without_wrappers(model))
-    if not is_switched_on(twin) and is_switched_on(without_wrappers(model)):
+    model = without_wrappers(network_in(model))
+    is_made_up, twin = not inputs, copy_of(model)
+    if not is_switched_on(twin) and is_switched_on(model):
         patch(twin)  # a copy of a GraphModule has lost its attributes
     inputs = inputs or (_made_up_input(twin),)
     blocks = {name: m for name, m in modules_of(twin) if not type(m).__module__.startswith("torch.")}
