@@ -56,4 +56,7 @@ if __name__ == "__main__":
 
 def test_a_missing_script():
     result = subprocess.run([*RUN, "absent.py"], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (2, "yolo-kernels run: there is no file 'absent.py'\n")
+    assert (result.returncode, result.stderr) == (
+        2,
+        "yolo-kernels run: there is no file or Python command 'absent.py'\n",
+    )

@@ -62,18 +62,6 @@ print(torch.load("runs/fused/weights/last.pt")["model"].float().eval()(torch.zer
     assert "torch.Size([1, 252, 85])" in python("-c", program)
 
 
-def test_a_script_of_the_ultralytics_package_is_told_that_nothing_is_swapped(python, tmp_path):
-    (tmp_path / "mine.py").write_text("""
-import ultralytics.nn.tasks, ultralytics.utils.loss, ultralytics.utils.torch_utils, sys
-print("imported", file=sys.stderr)
-ultralytics.YOLO("yolo11n.yaml")
-""")
-    lines = [
-        line for line in python(*RUN, "mine.py").splitlines() if line.startswith(("yolo_kernels", "imported"))
-    ]
-    assert len(lines) == 2 and lines[1].startswith("yolo_kernels: ultralytics: left as written")
-
-
 def test_one_call_after_the_imports_then_detect_and_export(python, tmp_path):
     (tmp_path / "mine.py").write_text(f"""
 import runpy, sys

@@ -1,31 +1,43 @@
-"""Run an upstream YOLOv5 script, unedited, on the fused ops."""
+"""Run a script of upstream YOLOv5 or of the `ultralytics` package, unedited, on the fused ops."""
 
 import argparse
 import os
 import runpy
 import sys
+import sysconfig
 from importlib.machinery import SourceFileLoader
+from importlib.metadata import entry_points
 from types import ModuleType
 
 from ..import_hook import accelerate
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "yolo-kernels run (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "yolo-kernels run (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]"
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument("command", nargs=argparse.PARSER, help="the script and its own arguments")
+    parser.add_argument(
+        "command",
+        nargs=argparse.PARSER,
+        help="a script, or an installed Python command such as `yolo`, and its own arguments",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Sets the process up as `python` would. Whatever the script raises passes through."""
     target = arguments.command[0]
+    command = None
     if not arguments.is_module and not os.path.isfile(target):
-        print(f"yolo-kernels run: there is no file {target!r}", file=sys.stderr)
-        return 2
-    sys.argv = arguments.command
+        command = next(iter(entry_points(group="console_scripts", name=target)), None)
+        if command is None:
+            print(f"yolo-kernels run: there is no file or Python command {target!r}", file=sys.stderr)
+            return 2
+        target = os.path.join(sysconfig.get_path("scripts"), target)
+    sys.argv = [target, *arguments.command[1:]]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(target))
     accelerate()
+    if command is not None:
+        sys.exit(command.load()())
     if arguments.is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
         return 0
