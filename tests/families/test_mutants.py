@@ -1,6 +1,5 @@
 """Random edits of upstream's code must give the same results under `accelerate` as without it."""
 
-import ast
 import copy
 import random
 
@@ -9,6 +8,7 @@ import torch
 
 import yolo_kernels as yk
 from tests.families.copies import source_of
+from tests.families.mutation import mutant
 from tests.support.backends import cpu_calls
 from tests.support.tensors import random_targets
 from yolo_kernels.families import verdicts
@@ -30,51 +30,6 @@ MODEL = {
         [[1, 5], 1, "Detect", ["nc", "anchors"]],
     ],
 }
-_OPERATORS = [ast.Add, ast.Sub, ast.Mult]  # a division by activations would magnify rounding without bound
-_COMPARISONS = [ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq]
-_STATEMENTS = [
-    "{0} = {0} * 1.5",
-    "{0} = {0} + 1",
-    "{0} = {0}.clamp(max=0.5)",
-    "{0} = {0}.detach()",
-    "{0} *= 0.5",
-]
-
-
-def _other(rng, kinds, current):
-    return rng.choice([kind for kind in kinds if kind is not type(current)])()
-
-
-def _mutate(rng, node):
-    """Whether this kind of node could be changed."""
-    if isinstance(node, ast.Constant) and type(node.value) is bool:
-        node.value = not node.value
-    elif isinstance(node, ast.Constant) and type(node.value) in (int, float):
-        node.value += rng.choice([1, 2] if type(node.value) is int else [1e-6, 0.25])
-    elif isinstance(node, ast.BinOp | ast.AugAssign):
-        node.op = _other(rng, _OPERATORS, node.op)
-    elif isinstance(node, ast.Compare):
-        node.ops[0] = _other(rng, _COMPARISONS, node.ops[0])
-    elif isinstance(node, ast.FunctionDef | ast.For | ast.If):
-        names = [
-            name.id for name in ast.walk(node) if isinstance(name, ast.Name) and type(name.ctx) is ast.Store
-        ]
-        line = rng.choice(_STATEMENTS).format(rng.choice(names or ["x"]))
-        node.body.insert(rng.randrange(len(node.body)) + isinstance(node, ast.For), ast.parse(line).body[0])
-    else:
-        return False
-    return True
-
-
-def mutant(rng, name, function):
-    """The module's source, with one change in the body of `function`, such as "Detect.forward"."""
-    scope = tree = ast.parse(source_of(name))
-    for part in function.split("."):
-        scope = next(node for node in scope.body if getattr(node, "name", None) == part)
-    nodes = [scope, *(node for statement in scope.body for node in ast.walk(statement))]
-    while not _mutate(rng, rng.choice(nodes)):
-        pass
-    return ast.unparse(tree)
 
 
 def run_loss(module):
@@ -182,7 +137,7 @@ def test_unmutated_code_is_swapped(copies, name, part, kernels):
 def test_a_mutant_keeps_its_own_result(copies, name, function, count, part):
     rng, survivors = random.Random(function), 0
     for _ in range(count):
-        has_run, calls = compare(copies, name, mutant(rng, name, function))
+        has_run, calls = compare(copies, name, mutant(rng, source_of(name), function))
         survivors += has_run
         # Many edits change nothing on these inputs. They must not be swapped either.
         assert "decode" not in calls if part == "head" else "swapped" not in verdicts._told.get(part, ())
