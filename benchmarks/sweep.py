@@ -29,7 +29,7 @@ CONDITIONS = {
     "avx2": (_WARM_HEAP | _AVX2, _MIDDLING),
     "default-allocator": ({}, _MIDDLING),
 }
-OPS = [op for op in FAMILIES if op not in ("host", "training")]
+OPS = [op for op in FAMILIES if op not in ("host", "training", "ultralytics")]
 
 
 def _measure(name: str, ops: list[str], path: Path) -> None:

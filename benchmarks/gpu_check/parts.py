@@ -4,7 +4,19 @@ import importlib.util
 import sys
 from typing import NamedTuple
 
-SINGLE_OPS = ("sppf", "spp", "bn_silu", "cbs", "iou", "targets", "loss", "head_loss", "decode", "nms")
+SINGLE_OPS = (
+    "sppf",
+    "spp",
+    "bn_silu",
+    "cbs",
+    "iou",
+    "targets",
+    "loss",
+    "head_loss",
+    "aligned_loss",
+    "decode",
+    "nms",
+)
 
 
 class Workload(NamedTuple):

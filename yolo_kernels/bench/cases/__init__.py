@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import aligned_loss, detection, edited, frozen, head, host, layers, loss, model, training
+from . import aligned_loss, detection, edited, frozen, head, host, layers, loss, model, training, ultralytics
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -25,6 +25,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "step": model.step,
     "edited": edited.edited_models,
     "training": training.training,
+    "ultralytics": ultralytics.models,
 }
 
 

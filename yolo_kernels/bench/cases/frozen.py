@@ -16,7 +16,7 @@ from ..workload import skeleton
 from .detection import stock_nms, weighted_sums
 
 _PASSING_ROWS = 0.003  # at a confidence of 0.25: 75 rows at 640 px, a little more than yolov5n has on COCO
-_SETTLING_SECONDS = 0.03
+SETTLING_SECONDS = 0.03
 
 
 @torch.no_grad()
@@ -62,7 +62,7 @@ def _forward_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
         ours={"": functools.partial(frozen, images)},
         peers={name: functools.partial(peer, images) for name, peer in peers.items()},
         tolerance=tolerance_for(setup.dtype),
-        settling_seconds=_SETTLING_SECONDS,
+        settling_seconds=SETTLING_SECONDS,
     )
 
 
@@ -77,7 +77,7 @@ def _detect_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
         peers={f"{name}, {nms_name} NMS": functools.partial(boxes, peer) for name, peer in peers.items()},
         tolerance=0.1 if setup.dtype == torch.float32 else None,
         comparable=weighted_sums,
-        settling_seconds=_SETTLING_SECONDS,
+        settling_seconds=SETTLING_SECONDS,
     )
 
 
