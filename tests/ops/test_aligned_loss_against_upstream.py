@@ -12,14 +12,18 @@ from yolo_kernels import ops
 from yolo_kernels.bench.cases.aligned_loss import has_package_loss, package_loss
 from yolo_kernels.ops import AlignedLossOptions as Options
 
-pytestmark = pytest.mark.skipif(not has_package_loss(), reason="no known release of ultralytics is installed")
-
 GRIDS = [(32, 40), (16, 20), (8, 10)]
 BRANCHES = {
     "dfl": (16, Options()),
     "one to many": (1, Options()),
     "one to one": (1, Options(topk=7, topk2=1)),
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def known_release():
+    if not has_package_loss():
+        pytest.skip("no known version of the ultralytics package's loss is installed")
 
 
 def theirs(boxes, scores, targets, grids, strides, options):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
+from tests.support.aligned_loss import loss_and_gradients, random_scene
 from tests.support.strategies import dtypes, examples, sizes, stored
 from tests.support.tensors import assert_rounded, assert_same_bits, exact, random_targets
 from yolo_kernels import ops
@@ -187,6 +188,21 @@ def decoding(draw, device):
         assert_rounded(decoded[..., channels], expected[..., channels], 1e-6)
 
 
+def aligned_loss(draw, device):
+    grids = draw(st.lists(st.tuples(sizes(5), sizes(18)), min_size=1, max_size=2))
+    images, classes, bins, dtype = draw(sizes(2)), draw(sizes(33)), draw(sizes(17)), draw(dtypes)
+    scene = random_scene(device, bins, classes, grids, images, draw(st.integers(0, 6)))
+    scene = scene.as_maps() if draw(st.booleans()) else scene
+    scene = scene.with_logits(lambda logits: stored(draw, logits.to(dtype)))
+    settings = options(draw, topk=[10, 1, 3], topk2=[None, 1, 2], beta=[6.0, 1.0], tiny_side=[None, 0])
+    found, expected = (
+        loss_and_gradients(inputs, ops.AlignedLossOptions(**settings))
+        for inputs in (scene, scene.with_logits(exact)._replace(targets=scene.targets.cpu()))
+    )
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_rounded(actual, wanted, 1e-4)
+
+
 def suppression(draw, device):
     """The reference gets the kernel's own decoding, since a last bit can decide between two boxes."""
     levels, anchors, strides = head(draw, device, draw(dtypes))
@@ -210,6 +226,8 @@ def test_layers(layer_device, check, request):
     examples(5 if "interpreted" in request.node.name else 20)(check)(layer_device)
 
 
-@pytest.mark.parametrize("check", [iou, target_building, loss, head_and_loss, decoding, suppression])
+@pytest.mark.parametrize(
+    "check", [iou, target_building, loss, head_and_loss, aligned_loss, decoding, suppression]
+)
 def test_detection(detection_device, check):
     examples(20)(check)(detection_device)

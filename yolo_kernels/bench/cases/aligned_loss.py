@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...families.ultralytics import versions
+from ...families.ultralytics.recognition import reached
 from .. import upstream
 from ..case import Case, Contest, Run, Setup
 from ..workload import TARGETS_PER_IMAGE, random_targets
@@ -19,8 +21,27 @@ STRIDES = 8, 16, 32
 CROWDED = 600  # targets in an image, as in aerial pictures
 
 
+def _criterion(
+    bins: int, classes: int, strides: Sequence[float], options: ops.AlignedLossOptions, like: Tensor
+) -> Any:
+    """The package's loss object, for a stand-in that has only what it reads of a model."""
+    head = SimpleNamespace(stride=torch.tensor(strides).float(), nc=classes, reg_max=bins)
+    model = SimpleNamespace(
+        model=[head], args=options, class_weights=options.class_weights, parameters=lambda: iter([like])
+    )
+    return upstream.load("utils.loss", "ultralytics").v8DetectionLoss(model, options.topk, options.topk2)
+
+
 def has_package_loss() -> bool:
-    return upstream.is_installed("ultralytics")
+    """Whether the `ultralytics` package is installed, with a known version of its loss."""
+    if not upstream.is_installed("ultralytics"):
+        return False
+    try:
+        criterion = _criterion(16, CLASSES, STRIDES, ops.AlignedLossOptions(), torch.empty(0))
+        parts = (criterion, "loss"), (criterion.assigner, "forward"), (criterion.bbox_loss, "forward")
+        return all(versions.LOSS.match(*reached(part, entry)) for part, entry in parts)
+    except (AttributeError, TypeError):  # this release builds its loss in another way
+        return False
 
 
 def package_loss(
@@ -32,13 +53,7 @@ def package_loss(
     options: ops.AlignedLossOptions,
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """The `ultralytics` package's loss for these arguments of the op, as a function of boxes and scores."""
-    head = SimpleNamespace(
-        stride=torch.tensor(strides).float(), nc=scores.shape[1], reg_max=boxes.shape[1] // 4
-    )
-    model = SimpleNamespace(
-        model=[head], args=options, class_weights=options.class_weights, parameters=lambda: iter([boxes])
-    )
-    criterion = upstream.load("utils.loss", "ultralytics").v8DetectionLoss(model, options.topk, options.topk2)
+    criterion = _criterion(boxes.shape[1] // 4, scores.shape[1], strides, options, boxes)
     batch = {"batch_idx": targets[:, 0], "cls": targets[:, 1], "bboxes": targets[:, 2:]}
     features = [boxes.new_empty(0, 0, *grid) for grid in grids]
     return lambda boxes, scores: criterion({"boxes": boxes, "scores": scores, "feats": features}, batch)[0]
