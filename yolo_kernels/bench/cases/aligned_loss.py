@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...families.ultralytics import versions
-from ...families.ultralytics.recognition import reached
+from ...families.ultralytics.swaps.loss import is_known
 from .. import upstream
 from ..case import Case, Contest, Run, Setup
 from ..workload import TARGETS_PER_IMAGE, random_targets
@@ -37,9 +36,7 @@ def has_package_loss() -> bool:
     if not upstream.is_installed("ultralytics"):
         return False
     try:
-        criterion = _criterion(16, CLASSES, STRIDES, ops.AlignedLossOptions(), torch.empty(0))
-        parts = (criterion, "loss"), (criterion.assigner, "forward"), (criterion.bbox_loss, "forward")
-        return all(versions.LOSS.match(*reached(part, entry)) for part, entry in parts)
+        return is_known(_criterion(16, CLASSES, STRIDES, ops.AlignedLossOptions(), torch.empty(0)))
     except (AttributeError, TypeError):  # this release builds its loss in another way
         return False
 

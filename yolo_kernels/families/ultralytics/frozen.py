@@ -43,10 +43,8 @@ class FrozenDetect:
     def __init__(self, head: Any) -> None:
         self._head, self._bins = head, bins_of(head)
         self._as_corners = bool(head.end2end or head.xyxy)
+        self._table = lambda grids, device: anchor_table(grids, strides_on(head, device))
         self._cached_table = functools.lru_cache(64)(self._table)
-
-    def _table(self, grids: Any, device: torch.device) -> Tensor:
-        return anchor_table(grids, strides_on(self._head, device))
 
     def _anchors(self, levels: Levels) -> Tensor:
         """A CUDA graph must not read a tensor that a cache may free, so it computes its own."""

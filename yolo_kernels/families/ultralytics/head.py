@@ -139,7 +139,7 @@ def as_returned(branches: dict[str, Any]) -> Any:
 
 
 def _forward(forward: Function, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    features = args[0] if len(args) == 1 and not kwargs else None
+    features: Any = args[0] if len(args) == 1 and not kwargs else None
     if features is not None and (target := redirection.target_of(head)) is not None:
         return target(features)
     is_list = type(features) is list and len(features) == head.nl

@@ -13,7 +13,8 @@ from . import versions
 
 def base_named(instance: Any, module: str, name: str) -> Any:
     """The class `ultralytics.MODULE.NAME`, if `instance` is one. This imports nothing."""
-    return _base_named(type(instance), f"ultralytics.{module}", name)
+    kind: Any = type(instance)
+    return _base_named(kind, f"ultralytics.{module}", name)
 
 
 @functools.lru_cache(1024)

@@ -61,6 +61,15 @@ def _check_parts(criterion: Any) -> None:
     )
 
 
+def is_known(criterion: Any) -> bool:
+    """Whether a `v8DetectionLoss` and its parts are known versions, with no edits."""
+    try:
+        _check_parts(criterion)
+    except (Declined, AttributeError):
+        return False
+    return True
+
+
 def _options(criterion: Any) -> ops.AlignedLossOptions:
     assigner, hyp, weights = criterion.assigner, criterion.hyp, criterion.class_weights
     require_numbers(hyp.box, hyp.cls, hyp.dfl, assigner.alpha, assigner.beta, assigner.stride_val)
@@ -152,13 +161,10 @@ def _takes_lazy_logits(model: Any) -> bool:
         return False
     if not versions.LOSS_CALLER.match(running(criterion, "__call__")):
         return False
-    try:
-        for branch in _branches_of(criterion):
-            require(versions.LOSS_CALLER.match(running(branch, "parse_output")), "")
-            _check_parts(branch)
-    except (Declined, AttributeError):
-        return False
-    return True
+    return all(
+        versions.LOSS_CALLER.match(running(branch, "parse_output")) and is_known(branch)
+        for branch in _branches_of(criterion)
+    )
 
 
 def _lazy_logits(last: nn.Module, features: Sequence[Tensor]) -> Any:
