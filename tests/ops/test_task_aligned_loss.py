@@ -127,6 +127,13 @@ def test_a_metric_of_zero_is_claimed_only_among_the_first_anchors(detection_devi
     assert (parts[0] > 0) == (start > 0)
 
 
+def test_a_metric_of_zero_ranks_behind_lower_anchors_outside_the_box(detection_device):
+    """The first target takes anchors 2 and 0. Were it to claim anchor 1, it would win it from the second."""
+    scene = strip(detection_device, [(9, 23), (10, 14)], cells=8)
+    scene.scores[0, 0, 1] = -1000
+    assert foreground(scene, topk=2, beta=1.0) == [[2], [1]]
+
+
 @pytest.mark.parametrize(("name", "value"), [("boxes", math.inf), ("boxes", math.nan), ("scores", math.nan)])
 def test_an_overflow_reaches_the_loss_and_the_gradients(detection_device, name, value):
     scene = strip(detection_device, [(0, 48)])
