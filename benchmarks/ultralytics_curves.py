@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("bccd", type=Path, help="the folder with Annotations, ImageSets and JPEGImages")
     parser.add_argument("chart", type=Path)
     parser.add_argument("--model", default="yolov8n.yaml")
-    parser.add_argument("--size", type=int, default=160)
+    parser.add_argument("--size", type=int, default=300)
     parser.add_argument("--epochs", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -42,8 +42,10 @@ def patch(model: Model, recompute: bool | None = None) -> Model:
 
     For an `ultralytics.YOLO` object, its `train`, `val` and `predict` use the fused network, loss and NMS.
     """
+    engine.follow(model, patch)
     if engine.is_driver(model):
-        engine.switch_on(model, patch, recompute)
+        for network in engine.switch_on(model, recompute):
+            patch(network, recompute)
         return model
     modules, roots = [module for _, module in modules_of(model)], _roots(model)
     for module in modules:

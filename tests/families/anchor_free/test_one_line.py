@@ -88,6 +88,8 @@ assert kernels_of(lambda: model(images)) == both
 assert yk.freeze(model)(images).shape == (1, 84, 320)
 yk.unpatch(model)
 assert not kernels_of(lambda: model(images))
+yk.patch(other.model)
+assert kernels_of(lambda: other.val(data="few.yaml", imgsz=64, plots=False, project=os.getcwd())) == both
 """)
     assert swapped(python("mine.py")) == ["NMS", "head", "loss"]
     output = python("worker.py")

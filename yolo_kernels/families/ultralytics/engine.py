@@ -8,6 +8,7 @@ the scope, and nothing of ours is saved in a checkpoint.
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import GeneratorType, ModuleType
@@ -16,7 +17,7 @@ from typing import Any
 from torch import nn
 
 from ...capture.entry import ATTRIBUTES
-from ...capture.wrapping import Function, wrap
+from ...capture.wrapping import Function, is_switched_on, wrap
 from . import scope
 from .recognition import base_named, is_model
 from .swaps import loss, nms
@@ -55,17 +56,20 @@ def _networks(driver: Any) -> list[nn.Module]:
     return [network for network in found if isinstance(network, nn.Module)]
 
 
-def switch_on(driver: Any, patch: Callable[..., nn.Module], recompute: bool | None) -> None:
+def follow(model: nn.Module, patch: Callable[..., nn.Module]) -> None:
+    """`patch` calls this on every model. A `YOLO` object whose network is patched counts as patched too."""
     global _patch
+    if (is_driver(model) or is_model(model)) and (module := sys.modules.get("ultralytics.engine.model")):
+        _patch = patch
+        install(module)
+
+
+def switch_on(driver: Any, recompute: bool | None) -> list[nn.Module]:
+    """Returns the networks to patch."""
     network_of(driver)
-    _patch, earlier = patch, vars(driver).get(_CHOICE) or {}
+    earlier = vars(driver).get(_CHOICE) or {}
     vars(driver)[_CHOICE] = earlier if recompute is None else {"recompute": recompute}
-    for name in _WRAPPERS:
-        install(importlib.import_module(name))
-    loss.install(importlib.import_module("ultralytics.utils.loss"))
-    nms.install(importlib.import_module("ultralytics.utils.nms"))
-    for network in _networks(driver):
-        patch(network, recompute)
+    return _networks(driver)
 
 
 def switch_off(driver: Any) -> list[nn.Module]:
@@ -75,23 +79,35 @@ def switch_off(driver: Any) -> list[nn.Module]:
 
 
 def _scope_of(driver: Any) -> contextlib.AbstractContextManager[None]:
-    if _CHOICE not in vars(driver) or (_patch is None and vars(driver)[_CHOICE] is not None):
-        return scope.entered(scope.Scope.is_on)
-    if _patch is None or (options := vars(driver)[_CHOICE]) is None:
+    if (options := vars(driver).get(_CHOICE, {})) is None:
         return scope.entered(False)
+    is_patched = _CHOICE in vars(driver) or (is_model(driver.model) and is_switched_on(driver.model))
+    if _patch is None or not is_patched:
+        return scope.entered(scope.Scope.is_on)
+    _install_all()
     return scope.entered(True, functools.partial(_patch, **options))
 
 
-def _patched(network: Any) -> None:
-    if scope.current.patch is not None and isinstance(network, nn.Module):
-        scope.current.patch(network)
+@functools.cache
+def _install_all() -> None:
+    for name in _WRAPPERS:
+        install(importlib.import_module(name))
+    loss.install(importlib.import_module("ultralytics.utils.loss"))
+    nms.install(importlib.import_module("ultralytics.utils.nms"))
+
+
+def _patch_new(networks: list[Any]) -> None:
+    if (patch := scope.current.patch) is not None:
+        for network in networks:
+            if is_model(network) and not is_switched_on(network):
+                patch(network)
 
 
 def _in_scope(method: Function, driver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with _scope_of(driver):
-        network, result = driver.model, method(driver, *args, **kwargs)
-        if driver.model is not network:  # `train` ends by loading its best checkpoint
-            _patched(driver.model)
+        _patch_new(_networks(driver))
+        result = method(driver, *args, **kwargs)
+        _patch_new([driver.model])  # `train` ends by loading its best checkpoint
     return _stream(driver, result) if type(result) is GeneratorType else result
 
 
@@ -109,8 +125,7 @@ def _stream(driver: Any, results: Any) -> Iterator[Any]:
 def _then_patch(method: Function, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For a method that leaves a network in `owner.model`."""
     result = method(owner, *args, **kwargs)
-    if is_model(network := getattr(owner, "model", None)):
-        _patched(network)
+    _patch_new([getattr(owner, "model", None)])
     return result
 
 
