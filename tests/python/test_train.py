@@ -55,12 +55,13 @@ def test_fused_and_stock_learn_the_same_on_bccd(bccd, data, tmp_path):
 def test_no_fused_runs_no_kernel(fused, flags, monkeypatch):
     ran = set()
 
-    def record(op, *arguments, choose=Op.kernels):
-        if kernels := choose(op, *arguments):
+    def record(op, *arguments, choose=Op.select):
+        backend = choose(op, *arguments)
+        if backend.kernels:
             ran.add(op.name)
-        return kernels
+        return backend
 
-    monkeypatch.setattr(Op, "kernels", record)
+    monkeypatch.setattr(Op, "select", record)
     train.main(flags() if fused else flags("--no-fused"))
     assert ran >= {"batch_norm_act", "pool", "head_loss"} if fused else not ran
 

@@ -10,7 +10,7 @@ import os
 from .build import RUNTIME
 from .launcher import LIBRARIES
 
-compiled_kernels = {}
+compiled_kernels: dict[str, str] = {}
 """The name of each Triton kernel that this process has compiled or taken from Triton's cache, by its hash."""
 
 

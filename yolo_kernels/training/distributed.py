@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import importlib
 import os
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     else:
         distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
     yield
+    gc.collect()  # a model's recordings, which hold SyncBatchNorm's group, refer to each other
     distributed.destroy_process_group()  # not after an error: it could wait for ever on the others
 
 
