@@ -7,6 +7,7 @@
 #include "convolution.h"
 #include "frozen.h"
 #include "math/aligned_loss.h"
+#include "math/decode_distances.h"
 #include "math/head_loss.h"
 #include "math/nms.h"
 
@@ -43,6 +44,7 @@ using AlignedLossBackward = void(const AlignedLoss&, const Tensor& grad_loss, co
 // `decoded` is contiguous (images, rows, channels), in the logits' dtype or float32. `copies` is optional:
 // a contiguous tensor per level, for the logits themselves.
 using Decode = void(const Predictions&, const Tensor& decoded, const Levels& copies, Stream);
+using DecodeDistances = void(const DistanceDecoding&, Stream);
 
 // There must be an image, and room for a box. The rows past each image's count are zeroed.
 using NmsWorkspaceBytes = int64_t(int64_t images, int rows, int classes, bool multi_label);
@@ -112,6 +114,7 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
   HeadLossBackward head_loss_backward;          \
   AlignedLossForward aligned_loss_forward;      \
   AlignedLossBackward aligned_loss_backward;    \
+  DecodeDistances decode_distances;             \
   Decode decode;                                \
   NmsWorkspaceBytes nms_workspace_bytes;        \
   Suppress nms;

@@ -89,11 +89,16 @@ void bind_aligned_loss(py::module_ module, AlignedLossForward* forward, AlignedL
       });
 }
 
-void bind_inference(py::module_ module, Decode* decode, NmsWorkspaceBytes* nms_workspace_bytes,
-                    Suppress* nms) {
+void bind_inference(py::module_ module, Decode* decode, DecodeDistances* decode_distances,
+                    NmsWorkspaceBytes* nms_workspace_bytes, Suppress* nms) {
   define(module, "decode",
          [=](Tensors levels, T anchors, T strides, bool classic, T decoded, Tensors copies, Stream stream) {
            decode(Predictions(levels, anchors, strides, classic), decoded, Levels(copies), stream);
+         });
+  define(module, "decode_distances",
+         [=](Tensors boxes, Tensors scores, const GridSizes& sizes, T strides, T bins, bool as_corners,
+             T decoded, Stream stream) {
+           decode_distances({boxes, scores, sizes, strides, bins, as_corners, decoded}, stream);
          });
   module.def("nms_workspace_bytes", nms_workspace_bytes);
   define(module, "nms",
@@ -148,7 +153,8 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
   bind_head_loss(module.def_submodule(#name), name::head_loss_forward, name::head_loss_scratch_bytes,      \
                  name::head_loss_backward);                                                                \
   bind_aligned_loss(module.def_submodule(#name), name::aligned_loss_forward, name::aligned_loss_backward); \
-  bind_inference(module.def_submodule(#name), name::decode, name::nms_workspace_bytes, name::nms)
+  bind_inference(module.def_submodule(#name), name::decode, name::decode_distances,                        \
+                 name::nms_workspace_bytes, name::nms)
 #define YK_BIND_CPU(name)                                                                          \
   YK_BIND_DETECTION(name);                                                                         \
   bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward,    \

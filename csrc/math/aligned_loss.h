@@ -110,16 +110,20 @@ struct Distance {
   T mean, log_sum;  // of the softmax over the bins, and of its denominator
 };
 
-// logit(bin) gives each of a side's logits.
-template <class T, class Logit>
-YK_INLINE Distance<T> decode_distance(int bins, Logit logit) {
+struct BinNumber {
+  YK_INLINE float operator()(int bin) const { return bin; }
+};
+
+// logit(bin) gives each of a side's logits, and value(bin) the distance that it stands for.
+template <class T, class Logit, class Value = BinNumber>
+YK_INLINE Distance<T> decode_distance(int bins, Logit logit, Value value = {}) {
   T peak = logit(0), sum{}, moment{};
   if (bins == 1) return {peak, T{}};
   for (int bin = 1; bin < bins; ++bin) peak = maximum<T>(peak, logit(bin));
   for (int bin = 0; bin < bins; ++bin) {
     const T term = exponential<T>(logit(bin) - peak);
     sum += term;
-    moment += term * static_cast<float>(bin);
+    moment += term * value(bin);
   }
   return {moment / sum, peak + logarithm(sum)};
 }

@@ -30,6 +30,7 @@ def test_only_files_whose_results_pick_no_branch_may_fuse():
         "box_iou",
         "build_targets",
         "decode",
+        "decode_distances",
         "nms",
         "pool",
         "loss/detection_loss",

@@ -60,6 +60,7 @@ class DetectionKernels(Protocol):
     aligned_loss_forward: Callable[..., None]
     aligned_loss_backward: Callable[..., None]
     decode: Callable[..., None]
+    decode_distances: Callable[..., None]
     nms_workspace_bytes: Callable[[int, int, int, bool], int]
     nms: Callable[..., None]
 

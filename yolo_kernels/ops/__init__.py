@@ -11,6 +11,7 @@ from .box_iou import box_iou
 from .build_targets import build_targets
 from .conv_bn_act import conv_bn_act
 from .decode import decode
+from .decode_distances import decode_distances
 from .detection_loss import detection_loss
 from .head_loss import head_loss
 from .nms import PaddedBoxes, nms, nms_from_logits
@@ -27,6 +28,7 @@ __all__ = [
     "build_targets",
     "conv_bn_act",
     "decode",
+    "decode_distances",
     "detection_loss",
     "head_loss",
     "nms",

@@ -9,23 +9,20 @@ from torch import Tensor
 
 from ..kernels import loading
 from ..kernels.allocation import contiguous, empty, empty_like, empty_strided
-from ..kernels.arguments import MAX_LEVELS
 from ..kernels.devices import launch
 from ..kernels.interfaces import DetectionKernels
 from ..reference import task_aligned_loss as reference
 from ..reference.task_aligned_loss import AlignedLossOptions, Logits
-from ..runtime.checks import ArgumentError, ArgumentTypeError, check_floating
-from ..runtime.dispatch import KERNEL_DTYPES, Op, is_traced, needs_gradient, sample_values, with_gradients
+from ..runtime.anchor_free import checked_logits, kernels_can_read, with_even_cells
+from ..runtime.checks import ArgumentError, check_floating
+from ..runtime.dispatch import Op, needs_gradient, sample_values, with_gradients
 from ..runtime.higher_order import needs_reference, reference_gradients
-from ..runtime.layout import conform, prefers_channels_last
 from ..runtime.saving import save, saved
-from ..runtime.target_checks import INDEX_LIMIT, check_rows, check_target_shape, launch_checked, readable
+from ..runtime.target_checks import check_rows, check_target_shape, launch_checked, readable
 from ..runtime.torch_compat import foreach_copy_
 from .build_targets import sample_targets
 
-# The kernels' limits, as in csrc/math/aligned_loss.h. Beyond them the reference runs.
-MOST_BINS = 64
-MOST_CLAIMS = 256
+MOST_CLAIMS = 256  # as in csrc/math/aligned_loss.h. Beyond it the reference runs
 
 
 class AlignedCall(NamedTuple):
@@ -59,15 +56,14 @@ def task_aligned_loss(
         ValueError: A row of `targets` is bad. On a GPU it is skipped, and a later call raises.
     """
     call = AlignedCall(targets, [tuple(grid) for grid in grids], [float(step) for step in strides], options)
-    _check_levels(call)
-    box_maps, score_maps = _checked_maps("boxes", boxes, call), _checked_maps("scores", scores, call)
-    first, (images, channels), classes = box_maps[0], box_maps[0].shape[:2], score_maps[0].shape[1]
-    check_floating("scores", score_maps[0], first.device)
-    if channels % 4 or score_maps[0].shape[0] != images:
+    box_maps, score_maps = checked_logits(boxes, scores, call.grids)
+    if len(strides) != len(grids) or not all(0 < stride < math.inf for stride in call.strides):
         raise ArgumentError(
-            "boxes must have 4 * bins channels and the batch size of scores, but they are "
-            f"{tuple(first.shape)} and {tuple(score_maps[0].shape)}"
+            f"strides must be {len(grids)} positive numbers, one per level, not {call.strides}"
         )
+    first, (images, classes) = box_maps[0], score_maps[0].shape[:2]
+    if not images:
+        raise ArgumentError(f"boxes must be not empty, but they are {tuple(first.shape)}")
     check_target_shape(targets, first.device)
     _check_options(options, classes, first.device)
 
@@ -77,38 +73,6 @@ def task_aligned_loss(
         check_rows(targets, images, classes)
         return reference.task_aligned_loss(box_maps, score_maps, *call)
     return TaskAlignedLoss.apply(kernels, call, len(box_maps), *maps)
-
-
-def _check_levels(call: AlignedCall) -> None:
-    grids, strides = call.grids, call.strides
-    if not 1 <= len(grids) <= MAX_LEVELS or any(len(grid) != 2 or min(grid) < 1 for grid in grids):
-        raise ArgumentError(f"grids must be 1 to {MAX_LEVELS} positive (height, width) pairs, not {grids}")
-    if len(strides) != len(grids) or not all(0 < stride < math.inf for stride in strides):
-        raise ArgumentError(f"strides must be {len(grids)} positive numbers, one per level, not {strides}")
-
-
-def _checked_maps(name: str, logits: Any, call: AlignedCall) -> list[Tensor]:
-    """`logits` as a list: of the one tensor that holds every level, or of each level's map."""
-    anchors = sum(height * width for height, width in call.grids)
-    if isinstance(logits, Tensor):
-        maps, sizes = [logits], [(anchors,)]
-    elif isinstance(logits, list | tuple) and len(logits) == len(call.grids):
-        maps, sizes = list(logits), list[Any](call.grids)
-    else:
-        raise ArgumentTypeError(
-            f"{name} must be a tensor, or a list of {len(call.grids)} maps, one per level"
-        )
-    check_floating(name, maps[0])
-    for level, size in zip(maps, sizes, strict=True):
-        check_floating(name, level, maps[0].device)
-        if level.shape[2:] != size or level.shape[:2] != maps[0].shape[:2] or 0 in level.shape:
-            raise ArgumentError(
-                f"for grids of {call.grids}, {name} must be not empty, and (batch, channels, {anchors}) "
-                f"or each level's (batch, channels, height, width); not {[tuple(x.shape) for x in maps]}"
-            )
-    if max(maps[0].shape[0] * anchors, maps[0].shape[1]) > INDEX_LIMIT:
-        raise ArgumentError(f"{name} must have no more than {INDEX_LIMIT} anchors in a batch, or channels")
-    return maps
 
 
 def _check_options(options: AlignedLossOptions, classes: int, device: torch.device) -> None:
@@ -135,8 +99,7 @@ def _suits_kernels(maps: Sequence[Tensor], call: AlignedCall) -> bool:
     """The kernels give gradients to the logits alone, and take each gain as a number on the host."""
     options = call.options
     return (
-        all(level.dtype in KERNEL_DTYPES and not is_traced(level) for level in maps)
-        and maps[0].shape[1] <= 4 * MOST_BINS
+        kernels_can_read(maps)
         and max(options.topk, options.topk2 or 0) <= MOST_CLAIMS
         and not any(isinstance(gain, Tensor) for gain in (options.box, options.cls, options.dfl))
         and (options.class_weights is None or not needs_gradient(options.class_weights))
@@ -144,8 +107,8 @@ def _suits_kernels(maps: Sequence[Tensor], call: AlignedCall) -> bool:
 
 
 def _problem(maps: Sequence[Tensor], box_count: int, call: AlignedCall) -> tuple[Any, ...]:
-    """The arguments that every kernel starts with. A map's cells must be equally far apart."""
-    maps = [conform(x, prefers_channels_last(x)) if x.dim() == 4 else x for x in maps]
+    """The arguments that every kernel starts with."""
+    maps = with_even_cells(maps)
     return maps[:box_count], maps[box_count:], *call[:-1], call.options.resolved(call.strides)
 
 

@@ -136,6 +136,17 @@ def test_frozen_boxes_are_the_packages(is_end_to_end, classes):
     assert [len(found) for found in frozen.detect(images, 0.98)] == [0, 0]
 
 
+@pytest.mark.parametrize("accelerated", [yk.patch, yk.freeze])
+def test_predictions_come_from_the_decode_kernel(accelerated):
+    model, images = small_model().eval(), torch.rand(2, 3, 32, 48)
+    with torch.no_grad():
+        expected = model(images)[0]
+        with cpu_calls() as calls:
+            found = accelerated(model)(images)
+    assert calls[-1] == "decode_distances"
+    assert_same(found[0] if accelerated is yk.patch else found, expected, 1e-3)
+
+
 def test_a_frozen_model_runs_none_of_its_python_again():
     frozen, images = yk.freeze(small_model()), torch.rand(1, 3, 32, 32)
     frozen(images)

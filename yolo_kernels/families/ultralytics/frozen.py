@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...reference.decode_distances import anchor_table, decode_boxes
 from .head import bins_of, strides_on
-from .logits import Levels, anchor_table, decode_boxes, grids_of, joined
+from .logits import Levels, grids_of
 from .selection import as_rows, confident, passing_anchors, take_rows
 
 _MARGIN = 0.01  # under the threshold's logit, for the sigmoid's rounding. NMS applies the exact threshold
@@ -65,11 +66,8 @@ class FrozenDetect:
             return head.postprocess(
                 self._decode_some(levels, best.topk(min(head.max_det, best.shape[1])).indices)
             )
-        boxes = decode_boxes(joined(levels.boxes), self._bins, self._anchors(levels), self._as_corners)
-        predictions = features[0].new_empty(len(boxes), 4 + head.nc, boxes.shape[2])
-        predictions[:, :4] = boxes
-        torch.cat([x.flatten(2) for x in levels.scores], 2, out=predictions[:, 4:]).sigmoid_()
-        return predictions
+        strides = strides_on(head, features[0].device)
+        return ops.decode_distances(*levels, grids_of(levels.boxes), strides, self._bins, self._as_corners)
 
     def boxes(self, features: Sequence[Tensor], options: dict[str, Any]) -> ops.PaddedBoxes:
         levels, threshold = Levels.of(features), options["conf_thres"]

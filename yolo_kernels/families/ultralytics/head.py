@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ... import ops
 from ...capture import recorder
 from ...capture.wrapping import SWITCH, Function, has_hooks, is_switched_on, wrap
 from ...kernels.devices import constant
+from ...reference.decode_distances import joined
 from .. import redirection
 from ..fingerprints import Unpatched
 from ..swapping import Declined, is_called_plainly, require, running
 from ..verdicts import tell
 from . import scope, versions
-from .logits import Levels, anchor_table, decode_boxes, grids_of, joined
+from .logits import Levels, grids_of
 from .recognition import base_named, has_known_loop, is_detect, is_known_head
 
 _IS_TORCH_UNPATCHED = Unpatched("torch.nn.Conv2d.forward", "torch.nn.functional.conv2d")
@@ -194,8 +196,7 @@ def _decode(
     inputs: Sequence[Tensor], state: Sequence[Any], grids: Any, as_corners: bool, dtype: torch.dtype
 ) -> list[Tensor]:
     (boxes, scores), (strides, bins) = inputs, state
-    boxes = decode_boxes(boxes, bins, anchor_table(grids, strides), as_corners)
-    return [torch.cat([boxes.to(dtype), scores.sigmoid().to(dtype)], 1)]
+    return [ops.decode_distances(boxes, scores, grids, strides, bins, as_corners, dtype)]
 
 
 def prepare(module: nn.Module) -> None:

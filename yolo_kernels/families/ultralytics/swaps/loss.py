@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from .... import ops
 from ....capture import recorder
 from ....capture.wrapping import Function, is_switched_on, wrap
-from ....ops.task_aligned_loss import MOST_BINS, MOST_CLAIMS, OP
+from ....ops.task_aligned_loss import MOST_CLAIMS, OP
+from ....runtime.anchor_free import MOST_BINS
 from ....runtime.dispatch import is_traced
 from ...fingerprints import Unpatched
 from ...swapping import Declined, is_called_plainly, require, require_kernel, require_numbers, running, swap
