@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from ... import files
 from ...capture.entry import ATTRIBUTES
 from ...capture.wrapping import Function, is_switched_on, wrap
 from . import scope
@@ -153,7 +154,8 @@ def _accelerated_script(
     """For several GPUs the package writes a script, which each new process runs."""
     script = Path(name := generate(trainer, *args, **kwargs))
     if scope.is_on():
-        script.write_text(_SCRIPT_START + script.read_text(encoding="utf-8"), encoding="utf-8")
+        with files.writing(script, "w") as file:
+            file.write(_SCRIPT_START + script.read_text(encoding="utf-8"))
     return name
 
 
