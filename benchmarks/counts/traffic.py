@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 import yolo_kernels as yk
 from tests import stub_gpu
+from tests.support.backends import without_plan_replays
 from yolo_kernels.bench.case import Setup
 from yolo_kernels.bench.memory import saved_bytes
 from yolo_kernels.bench.workload import random_targets, stock_loss
 from yolo_kernels.conv.autotune.backend import settle
 from yolo_kernels.kernels import loading
 from yolo_kernels.kernels.triton.launch import Launch
-from yolo_kernels.plan import replay
 from yolo_kernels.runtime.dispatch import TransparentMode
 
 aten = torch.ops.aten
@@ -126,7 +126,7 @@ def _measure(model: Any, setup: Setup, loss_of: Callable[[Tensor, Tensor], Any])
         model.zero_grad()
         return kept
 
-    with mock.patch.object(replay, "PLAIN_RUNS", -1):  # a plan's replay launches kernels on bare addresses
+    with without_plan_replays():  # they launch kernels on bare addresses
         settle(step)
         with stub_gpu.counting() as counts, _metering() as meter:
             kept = step()

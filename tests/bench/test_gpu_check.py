@@ -189,11 +189,14 @@ def test_every_kind_of_part_runs_on_the_stub(tmp_path):
     (path,) = tmp_path.glob("*-check.json")
     check = json.loads(path.read_text())
     assert list(check["parts"]) == parts and check["parts"]["memcheck"]["verdict"] == "passed", run.stdout
+    excuses = {"targets": "fused differs", "aligned_loss": "in preprocess"}
     for name in set(parts) - {"memcheck"}:
         assert check["parts"][name]["cases"]
         for case in check["parts"][name]["cases"]:
             # How many anchors the targets match depends on values, so there the final comparison fails.
-            needs_values = case["name"].startswith("targets") and "fused differs" in case.get("traceback", "")
+            # The ultralytics package's loss, a peer, sizes a tensor by counting the targets.
+            op, traceback = case["name"].split()[0], case.get("traceback", "")
+            needs_values = op in excuses and excuses[op] in traceback
             assert case["verdict"] == "passed" or needs_values, case
     assert len(check["parts"]["references"]["cases"]) > 100 and "loss and NMS" in check["peers"]
     rows = record.read(next(tmp_path.glob("*-train-s-16.json")))["results"]

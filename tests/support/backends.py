@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib
+from unittest import mock
 
 import pytest
 import torch
 
 from yolo_kernels.kernels import loading
+from yolo_kernels.plan.replay import Replayer
 from yolo_kernels.runtime import dispatch
 
 HAS_GPU = torch.cuda.is_available()
@@ -79,3 +81,8 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+def without_plan_replays():
+    """Models of one structure share their plans, so this also passes over the replays that exist already."""
+    return mock.patch.object(Replayer, "__call__", lambda _, __, function, given: function(given))

@@ -18,14 +18,13 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tests.support.backends import GPU
+from tests.support.backends import GPU, without_plan_replays
 from yolo_kernels.capture import stages
 from yolo_kernels.cuda_graphs import cache, pool
 from yolo_kernels.cuda_graphs.tensors import borrowed
 from yolo_kernels.kernels import allocation, devices, loading
 from yolo_kernels.kernels.recording import recordable
 from yolo_kernels.ops import use_convolutions
-from yolo_kernels.plan import replay
 from yolo_kernels.runtime.dispatch import TransparentMode
 from yolo_kernels.runtime.torch_compat import storage_at
 
@@ -164,7 +163,7 @@ def _faked():
     with (
         mock.patch.object(pool, "DEVICE_TYPE", "cpu"),
         mock.patch.object(allocation, "allocate", _allocate),  # which the recorder sees
-        mock.patch.object(replay, "PLAIN_RUNS", -1),  # a plan's own replays allocate out of its sight
+        without_plan_replays(),  # they allocate out of its sight
         mock.patch.object(stages, "_LEAST_VALUES_PER_WEIGHT", 0),  # on a GPU, any size runs as a plan
         mock.patch.multiple(kernels, **launches),
         mock.patch.dict(vars(recordable(kernels)), {"_kernels": kernels}, clear=True),  # it caches them
