@@ -45,6 +45,16 @@ class BestKeys {
   Key threshold_ = 0;
 };
 
+// The highest value that at least `count` lanes reach, or zero.
+YK_INLINE int32_t reached_by(int count, Ints values) {
+  Ints reaching{};
+  for (int lane = 0; lane < kLanes; ++lane) reaching -= values[lane] >= values;
+  values &= reaching >= count;
+  int32_t highest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) highest = std::max<int32_t>(highest, values[lane]);
+  return highest;
+}
+
 YK_INLINE void set_lane(Box<Vector>& boxes, int lane, const Box<float>& box) {
   for (int i = 0; i < 4; ++i) boxes.at[i][lane] = box.at[i];
 }
@@ -111,6 +121,7 @@ class Assigner {
     Box<Vector> wanted;
     for (int i = 0; i < 4; ++i) wanted.at[i] = splat<Vector>(goal.box.at[i]);
     float *const overlaps = column(0), *const metrics = column(1);
+    Ints highest{};  // the bits of each lane's best metric
     for (int first = 0; first < candidates; first += kLanes) {
       Box<Vector> predicted;
       for (int i = 0; i < 4; ++i) predicted.at[i] = load(column(i) + first);
@@ -118,15 +129,25 @@ class Assigner {
           loss_.alignment_of(predicted, wanted, load(column(kLogits) + first));
       store(overlaps + first, alignment.overlap);
       store(metrics + first, alignment.metric);
+      const Ints bits = bit_cast<Ints>(first_lanes(alignment.metric, candidates - first));
+      highest = bits > highest ? bits : highest;
     }
 
-    BestKeys best(limit);
     Key* const closest = loss_.closest + first_slot_;
     for (int i = 0; i < candidates; ++i) {
-      const int anchor = anchors_[i];
-      closest[anchor] = std::max(closest[anchor], key_of(overlaps[i], row));
-      best.offer(candidate_key(metrics[i], anchor, limit));
+      closest[anchors_[i]] = std::max(closest[anchors_[i]], key_of(overlaps[i], row));
     }
+
+    // An offer's branches are hard to predict, so candidates that are sure to lose are not offered.
+    BestKeys best(limit);
+    const int32_t least = reached_by(limit, highest);
+    for_each_vector(0, candidates, [&](int first, int count) YK_LAMBDA {
+      const unsigned passing = lane_bits(bit_cast<Ints>(load(metrics + first)) >= least);
+      for (unsigned left = passing & ((1u << count) - 1); left; left &= left - 1) {
+        const int i = first + __builtin_ctz(left);
+        best.offer(candidate_key(metrics[i], anchors_[i], limit));
+      }
+    });
     for (int i = count_within(best.keys, best.count, limit); i-- > 0;) {
       const int slot = first_slot_ + index_of(best.keys[i]);
       ++loss_.claims[slot], loss_.owners[slot] = row;
