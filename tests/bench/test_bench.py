@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -31,6 +34,13 @@ def test_every_case_agrees_with_its_peers(op, dtype):
     assert selected
     for case in selected[-2:] if op == "edited" else selected:  # tests/capture compares the other edits
         assert tuple(measuring.prepared(case).ours) == case.variants
+
+
+def test_the_host_case_needs_neither_a_gpu_nor_tritons_interpreter():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "yolo_kernels", "bench", "--op", "host", *TINY]
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert "Triton, stubbed" in run.stdout, run.stderr
 
 
 def test_a_wrong_result_is_never_timed():

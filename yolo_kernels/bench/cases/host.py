@@ -4,7 +4,6 @@ It runs on CPU tensors so small that their arithmetic takes no time, whatever de
 Triton entry takes the GPU's whole path, down to a launcher that does nothing.
 """
 
-import collections
 import copy
 from collections.abc import Iterator
 from unittest import mock
@@ -14,6 +13,7 @@ from torch import nn
 
 from ... import models, patch
 from ...kernels import loading
+from ...plan.replay import PLAIN_RUNS
 from ...runtime import dispatch
 from ..case import Case, Contest, Run, Setup
 
@@ -31,9 +31,9 @@ def _contest() -> Contest:
     ours, triton = {"C++": run(fused)}, loading.triton()
     if triton.kernels:
         ours["Triton, stubbed"] = stubbed = dispatch.use(triton)(run(fused))
-        idle = collections.defaultdict(lambda: lambda *_, stream: None)  # type: ignore[var-annotated]
-        with mock.patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: idle):
-            stubbed()  # the launches remember what they were compiled to
+        with mock.patch("yolo_kernels.kernels.triton.launch.Launch._load", return_value=lambda *_: None):
+            for _ in range(PLAIN_RUNS + 1):
+                stubbed()  # the launches, and any replay of them, remember what they loaded
     return Contest(ours, {"eager": run(stock)}, tolerance=None)
 
 
