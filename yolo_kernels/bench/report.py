@@ -58,7 +58,7 @@ def chart(record: Record, path: Path) -> None:
     axes.bar_label(bars, [f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x" for ratio in ratios], padding=3)
     axes.set_yticks(range(len(results)), [f"{row['op']}: {row['case']}" for row in results], parse_math=False)
     axes.set_xscale("log", base=2)
-    axes.set(xlim=(min(1, *ratios) / 1.6, max(2, *ratios) * 1.6), ylim=(len(results) - 0.4, -0.6))
+    axes.set(xlim=(min(1, *ratios) / 2, max(2, *ratios) * 1.6), ylim=(len(results) - 0.4, -0.6))
     axes.set_xlabel("speed-up over the fastest peer")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
