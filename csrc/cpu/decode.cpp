@@ -68,12 +68,7 @@ void decode_tile(const Predictions& predictions, int index, const Tile& tile, Ou
       store_sigmoids(to, to, cells * channels);
     }
 
-    Vector x, y;
-    for (int lane = 0, column = first_cell % level.width, line = first_cell / level.width; lane < kLanes;
-         ++lane) {
-      x[lane] = column, y[lane] = line;
-      if (++column == level.width) column = 0, ++line;
-    }
+    const auto [x, y] = cell_places(first_cell, level.width);
     Box<Vector> box;
     for (int i = 0; i < 4; ++i)
       box.at[i] = load_strided(from + i * level.channel_step, level.cell_step, cells);

@@ -1,6 +1,6 @@
 // A task owns a run of one level's cells. Lanes hold cells, as the output does, so logits that are stored
 // by cell are transposed in registers.
-#include "cpu/aligned_loss/sweeps.h"
+#include "cpu/anchor_free.h"
 
 namespace yk::YK_ISA {
 namespace {
@@ -15,11 +15,7 @@ void write_boxes(const DistanceDecoding& head, const CellRun& run, const Element
   for_each_vector(0, run.count, [&](int64_t first, int count) {
     read_rows(logits + first * stride[2], stride[1], stride[2], 4 * head.bins, count, values, 1);
     const int cell = run.first + first;
-    Vector x, y;
-    for (int lane = 0, column = cell % width, line = cell / width; lane < kLanes; ++lane) {
-      x[lane] = column, y[lane] = line;
-      if (++column == width) column = 0, ++line;
-    }
+    const auto [x, y] = cell_places(cell, width);
     const Box<Vector> box = head.box(run.level, x, y, [&](int channel) YK_LAMBDA { return values[channel]; });
     for (int i = 0; i < 4; ++i)
       store(out + head.decoded_offset(run.level, run.image, i, cell), box.at[i], count);

@@ -45,6 +45,20 @@ YK_INLINE Vector lane_numbers() {
   return numbers;
 }
 
+struct CellPlaces {
+  Vector x, y;
+};
+
+// The columns and rows of a register's worth of a grid's cells, from the cell numbered `first`.
+YK_INLINE CellPlaces cell_places(int first, int width) {
+  CellPlaces places;
+  for (int lane = 0, column = first % width, row = first / width; lane < kLanes; ++lane) {
+    places.x[lane] = column, places.y[lane] = row;
+    if (++column == width) column = 0, ++row;
+  }
+  return places;
+}
+
 YK_INLINE Vector first_lanes(Vector values, int count) {
   return count == kLanes ? values : lane_numbers() < static_cast<float>(count) ? values : Vector{};
 }

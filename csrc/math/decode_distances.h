@@ -1,7 +1,7 @@
 // The predictions of an anchor-free head. reference/decode_distances.py defines them.
 #pragma once
 
-#include "math/aligned_loss.h"
+#include "math/anchor_free.h"
 
 namespace yk {
 

@@ -11,7 +11,7 @@ from .dispatch import KERNEL_DTYPES, is_traced
 from .layout import conform, prefers_channels_last
 from .target_checks import INDEX_LIMIT
 
-MOST_BINS = 64  # as in csrc/math/aligned_loss.h. Beyond it the reference runs
+MOST_BINS = 64  # as in csrc/math/anchor_free.h. Beyond it the reference runs
 
 
 def checked_logits(
