@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .box_iou import widen
+
 
 def joined(maps: Sequence[Tensor]) -> Tensor:
     """The levels side by side: (batch, channels, anchors)."""
@@ -28,7 +30,7 @@ def decode_boxes(logits: Tensor, bins: Tensor | None, anchors: Tensor, as_corner
     A box is four distances from its anchor. Each is the mean of `bins` under a softmax, or without them, the
     logit itself. The arithmetic is in float32 or wider.
     """
-    distances = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    distances = widen(logits)
     if bins is not None:
         with torch.autocast(logits.device.type, enabled=False):
             weights = distances.unflatten(1, (4, -1)).softmax(2)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .box_iou import box_iou, widen
+from .decode_distances import anchor_table
 
 Logits = Tensor | Sequence[Tensor]
 """(batch, channels, anchors), or each level's (batch, channels, height, width)."""
@@ -56,17 +57,6 @@ def _by_anchor(logits: Logits) -> Tensor:
     """(batch, anchors, channels)."""
     maps = [logits] if isinstance(logits, Tensor) else logits
     return torch.cat([widen(level).flatten(2).mT for level in maps], 1).contiguous()
-
-
-def _anchors(grids: Sequence[Sequence[int]], strides: Sequence[float], like: Tensor) -> tuple[Tensor, Tensor]:
-    """Each anchor's (x, y) in cells, and its stride as a column."""
-    levels = []
-    for (height, width), stride in zip(grids, strides, strict=True):
-        cells = torch.arange(height * width, device=like.device)
-        centres = torch.stack([cells % width, cells // width], 1).float() + 0.5
-        levels.append(F.pad(centres, (0, 1), value=stride))
-    anchors = torch.cat(levels)
-    return anchors[:, :2], anchors[:, 2:]
 
 
 def _corners(centres: Tensor, sizes: Tensor) -> Tensor:
@@ -147,7 +137,7 @@ def task_aligned_loss(
     options = options.resolved(strides)
     box_logits, class_logits = _by_anchor(boxes).unflatten(2, (4, -1)), _by_anchor(scores)
     batch, _, classes = class_logits.shape
-    points, stride = _anchors(grids, strides, class_logits)
+    points, stride = anchor_table(grids, class_logits.new_tensor(strides)).T.split(2, 1)
 
     # The targets' geometry is float32 whatever the logits' dtype, so that all agree on what a box contains.
     targets = targets.detach().float()
