@@ -20,6 +20,7 @@ import torch
 from .parts import DEFAULT, PARTS, Cases, Command, Workload
 from .running import ROOT, Entry, run_cases, run_command
 
+VERSION = 1  # of the check's record
 DEFAULT_SECONDS = 515  # nine minutes, less the time to import torch before and to end a process after
 PART_SECONDS = 480
 TRAINING_TARGETS = {"as shipped": 2.0, "tuned": 1.3}
@@ -136,7 +137,7 @@ def main(argv: list[str] | None = None) -> int:
         show("build", entries["build"])
     from yolo_kernels.bench import record  # only now is there an extension to load
 
-    check = record.environment(torch.device("cuda"))
+    check = {"version": VERSION} | record.environment(torch.device("cuda"))
     stem = arguments.results.resolve() / re.sub(r"\W+", "-", check["device"]).lower()
     path = Path(f"{stem}-check.json")
     check |= {"peers": peers(check["versions"]), "parts": earlier_parts(path, check) | entries}

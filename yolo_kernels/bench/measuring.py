@@ -1,9 +1,7 @@
-"""Runs a case: compares the results, then times every entrant in turn, round after round."""
+"""Runs a case: warms its entrants up, compares their results, and then times them."""
 
 import functools
 import math
-import statistics
-import time
 import warnings
 from typing import Any
 
@@ -15,37 +13,17 @@ from ..plan.replay import PLAIN_RUNS
 from ..runtime.torch_compat import tree_leaves
 from .case import Case, Contest, Run, Setup
 from .memory import peak_bytes
+from .timing import time_in_turns
 
-_SAMPLE_SECONDS = 0.003  # a sample repeats a short call until it lasts this long
-_LEAST_ROUNDS = 5
 _GRAPH_WARM_UP = 4  # calls, after which our CUDA graphs and the compiler's are replayed
 _PEER_TOLERANCE = 0.1  # enough to show the same work: channels-last BatchNorm drifts on large maps
-
-
-def _seconds(run: Run, device: torch.device, calls: int) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    synchronize(device)
-    return (time.perf_counter() - start) / calls
 
 
 def median_seconds(
     runs: dict[Any, Run], device: torch.device, budget: float, settling: float = 0
 ) -> dict[Any, float]:
-    calls = {name: math.ceil(_SAMPLE_SECONDS / _seconds(run, device, 1)) for name, run in runs.items()}
-    samples: dict[Any, list[float]] = {name: [] for name in runs}
-    rounds, deadline = 0, time.perf_counter() + budget
-    while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        rounds += 1
-        for name, run in runs.items():
-            if settling:
-                time.sleep(settling)
-                run()
-            samples[name].append(_seconds(run, device, calls[name]))
-    return {name: statistics.median(values) for name, values in samples.items()}
+    timings = time_in_turns(runs, device, budget, settling)
+    return {name: timings.median(name) for name in runs}
 
 
 @functools.cache
@@ -67,9 +45,12 @@ def convolution_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * x.numel() * kernel[0].numel() / median_seconds({0: run}, device, 0.2)[0]
 
 
-def _agree(results: list[Tensor], expected: list[Tensor], tolerance: Any) -> bool:
-    pairs = zip(results, expected, strict=True)
-    return all(a.shape == b.shape and ((a - b).norm() <= tolerance * b.norm()).all() for a, b in pairs)
+def relative_error(result: Tensor, exact: Tensor) -> float:
+    """The norm of the difference over the norm of `exact`. Another shape or a NaN makes it infinite."""
+    if result.shape != exact.shape:
+        return math.inf
+    difference = (result - exact).norm()
+    return (difference / exact.norm()).nan_to_num(math.inf, math.inf).item() if difference != 0 else 0.0
 
 
 def warmed_up(run: Run) -> Any:
@@ -80,51 +61,83 @@ def warmed_up(run: Run) -> Any:
     return run()
 
 
-def prepared(case: Case) -> Contest:
-    """The case's entrants, warmed up and found to agree."""
+def _entrants(contest: Contest) -> dict[tuple[str, str], Run]:
+    sides = {"peers": contest.peers, "beside": contest.beside, "ours": contest.ours}
+    return {(side, name): run for side, runs in sides.items() for name, run in runs.items()}
+
+
+def _compared(case: Case) -> tuple[Contest, dict[tuple[str, str], float]]:
+    """The case's entrants, warmed up and found to agree, and each one's error."""
     torch.manual_seed(0)
     torch.compiler.reset()  # or a new shape would compile dynamically, and the ninth not at all
+
+    def results_of(run: Run) -> list[Tensor]:
+        return [leaf.detach().float() for leaf in tree_leaves(contest.comparable(warmed_up(run)))]
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="torch")
-        contest, expected = case.prepare(), None
-        for entrants, tolerance in ((contest.peers, _PEER_TOLERANCE), (contest.ours, contest.tolerance)):
-            for name, run in entrants.items():
-                for _ in range(PLAIN_RUNS + 1 if entrants is contest.ours else 0):
-                    run()  # a plan is replayed after these
-                leaves = tree_leaves(contest.comparable(warmed_up(run)))
-                results = [leaf.detach().float() for leaf in leaves]
-                expected = expected or results
-                if contest.tolerance is not None and not _agree(results, expected, tolerance):
-                    raise RuntimeError(
-                        f"{case.op} {case.label}: {name or 'fused'} differs from the first peer"
-                    )
-    return contest
+        contest, errors = case.prepare(), {}
+        expected = results_of(contest.exact) if contest.exact else None
+        for (side, name), run in _entrants(contest).items():
+            for _ in range(PLAIN_RUNS + 1 if side == "ours" else 0):
+                run()  # a plan is replayed after these
+            results = results_of(run)
+            expected = expected or results
+            if contest.tolerance is None:
+                continue
+            pairs = zip(results, expected, strict=True)
+            errors[side, name] = error = max((relative_error(*pair) for pair in pairs), default=0.0)
+            allowed = contest.approximate.get(name, contest.tolerance if side == "ours" else _PEER_TOLERANCE)
+            if error > allowed:
+                raise RuntimeError(
+                    f"{case.op} {case.label}: {name or 'fused'} differs from the exact results "
+                    f"by {error:.3g} of their norm, where {allowed:.3g} is allowed"
+                )
+    return contest, errors
+
+
+def prepared(case: Case) -> Contest:
+    """The case's entrants, warmed up and found to agree."""
+    return _compared(case)[0]
 
 
 def measure(case: Case, setup: Setup, budget: float) -> list[dict[str, Any]]:
     """One result for each of our entrants. `budget` is the least number of seconds to time for."""
-    contest, device = prepared(case), setup.device
-    runs = {(side, name): run for side in ("ours", "peers") for name, run in getattr(contest, side).items()}
-    times = median_seconds(runs, device, budget, contest.settling_seconds)
-    peers = {name: times["peers", name] for name in contest.peers}
+    (contest, errors), device = _compared(case), setup.device
+    with contest.during():
+        times = time_in_turns(
+            _entrants(contest), device, budget, contest.settling_seconds, contest.sample_seconds
+        )
+    if contest.during is not Contest.during:
+        times = times._replace(was_busy=False)  # the case has set the machine's load itself
+    peers = {name: times.median(("peers", name)) for name in contest.peers}
     fastest = min(peers, key=peers.__getitem__)
     floor = max(
         contest.bytes and contest.bytes / copy_bandwidth(device),
         contest.flops and contest.flops / convolution_rate(device, setup.dtype),
     )
-    peer_peak = peak_bytes(contest.peers[fastest], device)
-    return [
-        {
+    errors = errors if contest.approximate else {}
+    common = {
+        "peer": fastest,
+        "peer_seconds": peers,
+        "beside_seconds": {name: times.median(("beside", name)) for name in contest.beside},
+        "peer_errors": {name: error for (side, name), error in errors.items() if side != "ours"},
+        "peer_peak_bytes": peak_bytes(contest.peers[fastest], device),
+        "floor_seconds": floor or None,
+        "notes": contest.notes,
+    }
+    rows = []
+    for name, run in contest.ours.items():
+        ratio = times.ratio(("peers", fastest), ("ours", name))
+        own = {
             "op": case.op,
             "case": f"{case.label} {name}".strip(),
-            "seconds": times["ours", name],
-            "peer": fastest,
-            "peer_seconds": peers,
-            "ratio": peers[fastest] / times["ours", name],
+            "seconds": times.median(("ours", name)),
+            "ratio": ratio.value,
+            "spread": list(ratio.spread),
+            "is_noisy": ratio.is_noisy,
+            "error": errors.get(("ours", name)),
             "peak_bytes": peak_bytes(run, device),
-            "peer_peak_bytes": peer_peak,
-            "floor_seconds": floor or None,
-            "notes": contest.notes,
         }
-        for name, run in contest.ours.items()
-    ]
+        rows.append(own | common)
+    return rows

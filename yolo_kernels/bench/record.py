@@ -17,7 +17,14 @@ from ..files import writing
 from ..kernels import loading
 from .case import Setup
 
-VERSION = 1
+VERSION = 2
+_ADDED_IN_VERSION_2: dict[str, Any] = {
+    "spread": None,
+    "is_noisy": False,
+    "beside_seconds": {},
+    "error": None,
+    "peer_errors": {},
+}
 
 Record = dict[str, Any]
 
@@ -46,7 +53,6 @@ def versions() -> dict[str, str | None]:
 
 def environment(device: torch.device) -> Record:
     return {
-        "version": VERSION,
         "date": datetime.date.today().isoformat(),
         "commit": _commit(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
@@ -60,7 +66,7 @@ def environment(device: torch.device) -> Record:
 def start(setup: Setup) -> Record:
     dtype = str(setup.dtype).removeprefix("torch.")
     workload = vars(setup) | {"device": setup.device.type, "dtype": dtype}
-    return environment(setup.device) | {"setup": workload, "results": []}
+    return {"version": VERSION} | environment(setup.device) | {"setup": workload, "results": []}
 
 
 def write(record: Record, path: Path) -> None:
@@ -76,6 +82,6 @@ def read(path: Path) -> Record:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(record, dict) or not {"version", "setup", "results"} <= record.keys():
         raise ValueError(f"{path} is not a record of `yolo-kernels bench`")
-    if record["version"] != VERSION:
-        raise ValueError(f"{path} has version {record['version']}, but this release reads version {VERSION}")
-    return record
+    if record["version"] not in (1, VERSION):
+        raise ValueError(f"{path} has version {record['version']}, but this release reads 1 and {VERSION}")
+    return record | {"results": [_ADDED_IN_VERSION_2 | row for row in record["results"]]}
