@@ -6,7 +6,7 @@ to `Detect.forward`, and could no longer be pickled if that were replaced.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from ..fingerprints import Unpatched
 from ..swapping import Declined, is_called_plainly, require
 from .grids import cached_anchors
 from .logits import contiguous_logits, convolve
+from .params import HeadParams
 from .recognition import has_known_loop, head_traits
 from .versions import HeadTraits
 
@@ -33,19 +34,6 @@ _IS_TORCH_UNPATCHED = Unpatched(
     "torch.nn.functional.conv2d",
 )
 _OVERRIDES = ("forward", "_conv_forward", "_call_impl", "_compiled_call_impl")
-
-
-class HeadParams(NamedTuple):
-    """All that a known head computes with."""
-
-    weights: list[Tensor]
-    """Each level's (anchors * (5 + classes), channels, 1, 1)."""
-    biases: list[Tensor]
-    anchors: Tensor
-    """(levels, anchors, 2), in each level's grid units."""
-    strides: Tensor
-    classic: bool
-    """It has YOLOv3's exponential decode."""
 
 
 def is_head(module: nn.Module) -> bool:
