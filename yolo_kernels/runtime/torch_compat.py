@@ -2,9 +2,12 @@
 
 Most are plain aliases, which cost no extra call and which Dynamo traces as it does the originals. The few
 that launching and allocating need are in kernels/devices.py, since kernels/ does not import runtime/.
+
+The oldest release that is supported is 2.6. What it lacks has a stand-in here.
 """
 
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,8 +15,11 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils import _device, _pytree
+from torch.utils.data._utils import fetch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
 # Modes and transforms.
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
@@ -42,6 +48,17 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Whether the compiler is tracing for an export.
+
+    It is called rather than traced, since torch 2.11's compiler takes `is_exporting()` to be always true.
+    """
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export
+
+
 # Autograd.
 increment_versions = torch._C._increment_version  # takes a list of tensors
 version_of = operator.attrgetter("_version")
@@ -52,13 +69,45 @@ backward_reaches_all_leaves = torch.autograd._is_checkpoint_valid  # false in `g
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
+class _SavedTensorHooks(threading.local):
+    """A copy of this thread's stack of saved-tensor hooks, which Python cannot read before torch 2.8."""
+
+    def __init__(self) -> None:
+        self.stack: list[tuple[Any, Any]] = []
+
+
+def _follow_saved_tensor_hooks(autograd: Any) -> Callable[[bool], Any]:
+    """Wraps the two functions that change the stack, and returns one that gives its top."""
+    push, pop = autograd._push_saved_tensors_default_hooks, autograd._pop_saved_tensors_default_hooks
+    hooks = _SavedTensorHooks()
+
+    def noted_push(pack: Any, unpack: Any) -> None:
+        push(pack, unpack)
+        hooks.stack.append((pack, unpack))
+
+    def noted_pop() -> None:
+        pop()
+        del hooks.stack[-1:]  # it is empty if the hooks were pushed before this module was imported
+
+    autograd._push_saved_tensors_default_hooks = noted_push
+    autograd._pop_saved_tensors_default_hooks = noted_pop
+    return lambda _: hooks.stack[-1] if hooks.stack else None
+
+
+top_saved_tensor_hooks = getattr(
+    torch._C._autograd, "_top_saved_tensors_default_hooks", None
+) or _follow_saved_tensor_hooks(torch._C._autograd)
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+
 def has_saved_tensor_hooks() -> bool:
-    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+    return bool(top_saved_tensor_hooks(True))
 
 
 def is_checkpointing() -> bool:
     """Whether this is the first run or the recomputation of a non-reentrant `torch.utils.checkpoint`."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = top_saved_tensor_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
@@ -84,10 +133,22 @@ hook_tables = operator.attrgetter(
 )
 call_module = nn.Module._call_impl
 
+# Data loaders.
+BatchFetcher = fetch._MapDatasetFetcher  # `fetch(indices)` reads `dataset` and calls `collate_fn`
+START_LOADER = "_get_iterator"  # the method of DataLoader that starts its workers
+
 # CUDA.
 spin_gpu = torch.cuda._sleep  # takes a number of clock cycles
 
+
+def matmul_precision() -> str | bool:
+    """Whether float32 products may use TF32. Once the newer setting is used, reading the older one raises."""
+    settings = torch.backends.cuda.matmul
+    return settings.fp32_precision if RELEASE >= (2, 9) else settings.allow_tf32
+
+
 # CUDA's caching allocator, for cuda_graphs/. A build without CUDA lacks these, so they are looked up late.
+SUPPORTS_GRAPHS = RELEASE >= (2, 11)  # our graphs rely on how it behaves, which is checked from 2.11 on
 native: Any = torch._C
 DEVICE_WIDE_CALLS = (  # names in `native` of what no thread may call during a capture
     "_cuda_synchronize",
@@ -133,9 +194,6 @@ without_torch_function = torch._C.DisableTorchFunction
 without_subclass_function = torch._C.DisableTorchFunctionSubclass
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside the `forward` of an autograd.Function
 are_transforms_active = torch._C._are_functorch_transforms_active
-top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 ScriptFunction = torch._C.ScriptFunction
 native_layers = torch._C._nn  # what the functions of torch.nn.functional call
 operator_names = frozenset(dir(torch._C._VariableFunctions))  # those of `torch.cat` and its like

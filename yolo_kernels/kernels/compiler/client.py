@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from .progress import announce, progress_line
+from .release import is_checked
 
 if TYPE_CHECKING:
     from .variant import Variant
@@ -144,7 +145,7 @@ class CompilerPool:
 @functools.cache
 def pool() -> CompilerPool:
     """This process's pool."""
-    return CompilerPool(_process_count())
+    return CompilerPool(_process_count() if is_checked() else 0)
 
 
 def _forget_after_fork() -> None:

@@ -6,16 +6,19 @@ from pathlib import Path
 
 import triton
 
+from ..compiler.release import is_checked
 from .batch_norm.launchers import batch_norm_backward, batch_norm_forward
-from .conv.launchers import (
-    backward_strategies,
-    convolve,
-    convolve_backward,
-    convolve_with_stats,
-    forward_strategies,
-    supports,
-)
 from .pool import pool_backward, pool_forward
+
+if HAS_CONVOLUTIONS := is_checked():
+    from .conv.launchers import (
+        backward_strategies,
+        convolve,
+        convolve_backward,
+        convolve_with_stats,
+        forward_strategies,
+        supports,
+    )
 
 __all__ = [
     "backward_strategies",

@@ -6,9 +6,12 @@ from torch import Tensor
 from triton.runtime.jit import JITFunction
 
 from .. import devices, rehearsal
-from ..compiler.launcher import Runner, bind
-from ..compiler.variant import Variant
+from ..compiler.release import is_checked
 from ..recording import recording
+
+if is_checked():  # these import Triton's internals
+    from ..compiler.launcher import Runner, bind
+    from ..compiler.variant import Variant
 
 PLANS = 4096  # per cache; a model has about 30 shapes per image size
 # Per thread, for the larger kernels. Left to itself, ptxas spills a few in order to fit one more block.
@@ -53,9 +56,10 @@ class Launch:
 
     @property
     def is_interpreted(self) -> bool:
-        return not isinstance(self.kernel, JITFunction)
+        """Whether Triton's Python handles each launch, as in its interpreter or in an unchecked release."""
+        return not (isinstance(self.kernel, JITFunction) and is_checked())
 
-    def runner(self, *pointers: Any) -> Runner:
+    def runner(self, *pointers: Any) -> "Runner":
         """Compiles and loads the kernel for pointers like these: see `_addresses`. It launches nothing."""
         return devices.launch(lambda _: self._load(pointers), pointers[0].device)
 
@@ -64,17 +68,17 @@ class Launch:
         addresses = _addresses(pointers, key)
         runner = self._runners.get(tuple(key))
         if rehearsal.state.variants is not None:
-            if runner is None and isinstance(self.kernel, JITFunction):
+            if runner is None and not self.is_interpreted:
                 variant = Variant.unless_loaded(self.kernel, (*pointers, *self.scalars), self.options)
                 rehearsal.state.variants.update(filter(None, [variant]))
         elif runner is not None:
             runner(stream, *addresses)
-        elif isinstance(self.kernel, JITFunction):
+        elif not self.is_interpreted:
             runner = self._runners[tuple(key)] = self._load(pointers)
             runner(stream, *addresses)
-        else:  # Triton's interpreter, which takes tensors
+        else:
             self.kernel[self.grid](*pointers, *self.scalars, **self.options)
 
-    def _load(self, pointers: tuple[Pointers, ...]) -> Runner:
+    def _load(self, pointers: tuple[Pointers, ...]) -> "Runner":
         compiled = self.kernel.warmup(*pointers, *self.scalars, grid=self.grid, **self.options)
         return bind(compiled, self.grid, self.scalars)
