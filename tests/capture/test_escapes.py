@@ -1,8 +1,10 @@
 """A deferred tensor behaves as the real one wherever it gets to: values, strides and gradients."""
 
+import collections.abc
 import copy
 import cProfile
 import ctypes
+import functools
 import gc
 import threading
 import time
@@ -183,6 +185,113 @@ def test_a_native_function_that_takes_the_tensor_itself():
                 )
             model(x := torch.randn(2, 8, 6, 7))
         torch.testing.assert_close(torch.from_dlpack(seen[1]), yk.unpatch(model).first(x))
+
+
+NATIVE = {
+    "partial": functools.partial(torch.utils.dlpack.to_dlpack),
+    "map": lambda x: next(map(torch.utils.dlpack.to_dlpack, [x])),
+    "beside isinstance": lambda x: torch.utils.dlpack.to_dlpack(x) if isinstance(x, torch.Tensor) else None,
+}
+
+
+@pytest.mark.parametrize("first_call", [0, 3])
+@pytest.mark.parametrize("name", NATIVE)
+def test_native_code_however_and_whenever_it_is_reached(name, first_call):
+    def code(self, x):
+        self.calls = getattr(self, "calls", -1) + 1
+        return x if self.calls < first_call else x + torch.from_dlpack(NATIVE[name](x)).view(-1)[1]
+
+    assert_like_stock(Between(code), calls=5)
+
+
+def test_native_code_that_is_reached_unseen_keeps_the_gradient():
+    gate = functools.partial(vars(torch._C.ScriptFunction)["__call__"].__get__(scripted))
+    assert_like_stock(Between(lambda _, x: gate(x)), calls=3)
+
+
+def by_pattern(x):
+    match x:
+        case torch.Tensor():
+            return True
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: isinstance(x, torch.Tensor) and not isinstance(x, (list, tuple)),
+        lambda x: torch.is_tensor(x) and not isinstance(x, collections.abc.Sequence),
+        lambda x: x.__class__ is torch.Tensor and type(x).__name__ == "Tensor",
+        lambda x: type(x) is not list and type(x) not in (tuple, nn.Module),
+        by_pattern,
+    ],
+)
+def test_asking_for_the_class_does_not_cut_a_plan(test):
+    model = yk.patch(Between(lambda self, x: self.inner(x) if test(x) else None))
+    for _ in range(12):  # Python specialises a call after some runs
+        assert len(plan_stages(model, torch.rand(2, 8, 6, 7))) == 1
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x, y: type(x) == type(y),  # noqa: E721
+        lambda x, y: type(x) is y.__class__,
+        lambda x, y: y.__class__ is type(x),
+        lambda x, _: {torch.Tensor: True}.get(type(x)),
+        lambda x, _: issubclass(type(x), torch.Tensor),
+        lambda x, y: len(set(map(type, (x, y)))) == 1,
+    ],
+)
+def test_code_that_compares_types_and_what_follows_it(test):
+    def code(self, x):
+        return self.inner(x) if test(x, self.first.bn.running_mean) else None
+
+    assert yk.explain(assert_like_stock(Between(code), calls=3), torch.rand(2, 8, 6, 7)).share > 0.99
+
+
+class WritingThroughNumpy(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x, array):
+        first = self.block(x)
+        seen = float(array.sum())
+        array[...] = 2
+        return first, self.block(x), seen
+
+
+class Wrapped(nn.Sequential):
+    def forward(self, x):
+        return self[2](self[1](self[0](x)))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("is_known", [False, True])
+@pytest.mark.parametrize("is_borrowed", [False, True])
+@pytest.mark.parametrize("target", ["input", "weight", "statistics"])
+def test_memory_that_numpy_shares(target, is_borrowed, is_known, is_training):
+    block, results = yk.models.Conv(8, 8, 3), []
+    stock = WritingThroughNumpy(block if is_known else Wrapped(*block.children())).train(is_training)
+    start = torch.randn(2, 8, 6, 7)
+    for model in (yk.patch(copy.deepcopy(stock)), stock):
+        conv, norm, _ = model.block.children()
+        x = start.clone()
+        tensor = {"input": x, "weight": conv.weight, "statistics": norm.running_mean}[target]
+        initial = tensor.detach().clone()
+        with torch.no_grad():
+            for _ in range(3):
+                model(x, np.zeros(1))
+            array = initial.clone().numpy() if is_borrowed else tensor.detach().numpy()
+            if is_borrowed:
+                tensor.data = torch.from_numpy(array)
+            results.append([])
+            for _ in range(4):
+                tensor.copy_(initial)
+                with cpu_calls() as calls:
+                    results[-1].append((model(x, array), norm.running_mean.clone()))
+                assert bool(calls) == (model is not stock)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
 def test_under_a_profiler():

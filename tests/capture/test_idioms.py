@@ -119,19 +119,20 @@ def test_a_learnt_write_to_the_result_of_a_frozen_layer(code, x):
     [
         lambda _, x: x * 2 if type(x) is torch.Tensor else x + 1,
         lambda _, x: x * 2 if type(x) in (Tensor, list) else x + 1,
-        lambda _, x: x * 2 if x.__class__.__name__ == "Tensor" else x + 1,
+        lambda _, x: x * 2 if type(x) is x.__class__ else x + 1,
     ],
 )
 def test_a_test_of_the_exact_type(code, x):
     model = assert_like_stock(Between(code))
-    assert yk.explain(model, x).reason == "`<lambda>` tests the exact type of a tensor"
+    assert yk.explain(model, x).reason == "`<lambda>` may test a tensor's exact type"
 
 
 def test_a_type_in_an_error_message_costs_nothing(x):
-    def checked(_, x):
+    def checked(self, x):
         if not isinstance(x, torch.Tensor) or x.dim() != 4:
             raise TypeError(type(x))
-        return x
+        self.note = f"a {type(x)}"
+        return self.inner(x)
 
     assert yk.explain(yk.patch(Between(checked)), x).share == 1
 

@@ -1,5 +1,6 @@
 """A tensor that stands for a result which has not been computed, or not in stock's layout."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from ..runtime import torch_compat as compat
+from .bytecode import class_reads
 from .spec import Spec
 
 _GETTERS = (
@@ -51,11 +53,47 @@ class Pending:
         self.views: tuple[weakref.ref[Any], ...] = ()
 
 
-class Deferred(Tensor):
+class _HidesTensor(type(Tensor)):  # type: ignore[misc]
+    """Leaves `Tensor` out of a subclass's ancestors, so that `isinstance(x, Tensor)` must ask `x.__class__`.
+
+    PyTorch's C++ makes that very test before it takes a tensor out of a Python object. So a deferred tensor
+    hears of all native code that is about to use it, however that code was reached.
+    """
+
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)  # PyTorch checks the ancestors here
+        for name in vars(Tensor).keys() - vars(cls).keys() - {"__weakref__"}:
+            setattr(cls, name, vars(Tensor)[name])
+        cls._is_hiding, cls.__name__ = True, "Tensor"
+        cls.__bases__ = cls.__bases__  # Python calls `mro` again
+
+    def mro(cls) -> list[type]:
+        return [kind for kind in super().mro() if kind is not Tensor or "_is_hiding" not in vars(cls)]
+
+
+class _Realized(Tensor):
+    """The answer of a tensor that became real when asked. `isinstance` ignores one that equals its type."""
+
+
+_set_class = vars(object)["__class__"].__set__
+_CLASS_READERS = (__package__, "abc", "typing", "functools")  # these never pass a tensor on to native code
+
+
+class Deferred(Tensor, metaclass=_HidesTensor):
     """It has stock's shape, strides and dtype, but no memory. Where its values are needed, the same Python
     object turns into an ordinary tensor, so whoever holds it by then holds the real one."""
 
     pending: Pending
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Tensor]:  # type: ignore[override]
+        if hasattr(self, "pending"):
+            caller = sys._getframe(1)
+            reader = caller.f_globals.get("__package__") or caller.f_globals.get("__name__")
+            if reader not in _CLASS_READERS and caller.f_lasti not in class_reads(caller.f_code):
+                _realize_all(self)
+                return _Realized
+        return Tensor
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,8 +106,8 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached only from C++ code that nothing warned us of. Autograd has been passed by then."""
-        with torch.overrides.enable_reentrant_dispatch():  # the pending operators must not bypass it too
+        """Reached only from C++ code that takes an object for a tensor untested."""
+        with torch.overrides.enable_reentrant_dispatch():  # autograd has been passed by now
             tensors = _realize_all((args, kwargs))
         is_attached = torch.is_grad_enabled() and operator is not torch.ops.aten.detach.default
         if is_attached and any(tensor.requires_grad for tensor in tensors):
@@ -78,6 +116,11 @@ class Deferred(Tensor):
                 "gradient would be lost. Call `.detach()` or `.clone()` on the tensor first"
             )
         return operator(*args, **(kwargs or {}))
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        _realize_all(self)
+        return vars(self)
 
     def as_subclass(self, kind: Any) -> Any:
         """PyTorch does not announce this method to `__torch_function__`."""
@@ -88,7 +131,7 @@ class Deferred(Tensor):
 def _realize_all(nested: Any) -> list[Deferred]:
     tensors = [leaf for leaf in compat.tree_leaves(nested) if type(leaf) is Deferred]
     for tensor in tensors:
-        if pending := vars(tensor).get("pending"):  # its base or another thread may have made it real
+        if pending := getattr(tensor, "pending", None):  # its base or another thread may have made it real
             pending.owner.realize([tensor])
     return tensors
 
@@ -172,7 +215,7 @@ def _become(tensor: Deferred, memory: Tensor, stand_in: Tensor | None) -> None:
             stand_in = _twin(value)
     if stand_in is not None:
         compat.swap_tensors(tensor, stand_in)
-    tensor.__class__ = Tensor  # type: ignore[assignment]
+    _set_class(tensor, Tensor)
     del tensor.pending
     if stand_in is None:
         compat.swap_tensors(value, tensor.view_as(tensor))  # a backward pass may still refer to this object

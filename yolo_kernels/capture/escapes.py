@@ -5,27 +5,29 @@ thread, and a test like `type(x) is Tensor`. Before any of them, every deferred 
 """
 
 import cProfile
-import dis
 import functools
 import gc
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import FunctionMeta
 
 from ..runtime.torch_compat import ScriptFunction
+from .bytecode import may_tell_tensor_types
 
 # Among PyTorch's native functions, these only read a setting or serve `__torch_function__` itself.
 _HARMLESS = (
     *"get_ _get_ is_ _is_ _has_ _len_ _are_ _top_ _log_ _storage_id _cuda_get _cuda_is".split(),
     *"_pop_torch_function _push_on_torch_function _set_grad_enabled __enter__ __exit__".split(),
 )
-_COMPARISONS = "IS_OP", "COMPARE_OP", "CONTAINS_OP"
+_TYPE_BLIND = frozenset(
+    {"torch", "yolo_kernels", *sys.stdlib_module_names}
+)  # any tensor is the same to these
 _ANNOUNCED_MODULES = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 
 
@@ -75,16 +77,6 @@ def _is_foreign(module: str, name: str) -> bool:
     return package == "time" or package not in (*sys.stdlib_module_names, "yolo_kernels")
 
 
-@functools.lru_cache(1024)
-def _tests_exact_type(code: CodeType) -> bool:
-    """Whether it has the likes of `type(x) is torch.Tensor`, which is false of a deferred tensor."""
-    if not {"type", "__class__"}.intersection(code.co_names):
-        return False
-    steps = list(dis.get_instructions(code))
-    after_tensor = (steps[i + 1 : i + 6] for i, step in enumerate(steps) if step.argval == "Tensor")
-    return any(step.opname in _COMPARISONS for following in after_tensor for step in following)
-
-
 def _enters_compiled_code(caller: FrameType) -> bool:
     """Whether this frame is the wrapper of a `torch.compile`, rather than of `torch.compiler.disable`."""
     return caller.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "callback" in caller.f_locals
@@ -102,13 +94,18 @@ class NativeCallWatch:
         self._notify = weakref.WeakMethod(notify)  # its owner holds this object
         self._previous: Any = None
         self.is_on = self._was_collecting = False
+        self.type_tester: FrameType | None = None
+        """A running function that could tell a deferred tensor by its type. Nothing may be deferred in it."""
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         notify: Any = self._notify
         if event == "call":
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package not in ("torch", "yolo_kernels") and _tests_exact_type(frame.f_code):
-                notify()(f"`{frame.f_code.co_name}` tests the exact type of a tensor")
+            if not self.type_tester and package not in _TYPE_BLIND and may_tell_tensor_types(frame.f_code):
+                self.type_tester = frame
+                notify()(None)
+        elif event == "return" and frame is self.type_tester:
+            self.type_tester = None
         elif event == "c_call" and frame.f_globals.get("__package__") != __package__:  # not the tape's own
             owner, name = function.__self__, function.__name__
             module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__

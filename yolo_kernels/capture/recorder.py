@@ -74,7 +74,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
         self.tape = Tape(self, session, device, session.root(self.settings))
         self.is_busy = False
         """Whether calls pass through unrecorded, as those of our own code do."""
-        self.stop_reason: str | None = None
+        self._stop_reason: str | None = None
         """Why the rest of this call runs as written."""
         self.schedules: list[Schedule] = []
         self.unrecorded: list[Work] = []
@@ -109,6 +109,12 @@ class Recorder(TorchFunctionMode, TransparentMode):
     def has_same_settings(self) -> bool:
         return current_settings(self._device_type) == self.settings
 
+    @property
+    def stop_reason(self) -> str | None:
+        """Why operators run as written just now."""
+        tester = self._watch.type_tester
+        return self._stop_reason or (tester and f"`{tester.f_code.co_name}` may test a tensor's exact type")
+
     def is_listening(self) -> bool:
         return not (self.is_busy or self.stop_reason) and self._counter is None
 
@@ -135,10 +141,12 @@ class Recorder(TorchFunctionMode, TransparentMode):
             if (
                 function in RULES
                 and current_settings(self._device_type) == self.settings
-                and not self.stop_reason
+                and not (self._stop_reason or self._watch.type_tester)
             ):
                 if (args and Deferred in types) or function in FIRST_OPERATORS:
                     if (result := self.tape.append(function, args, kwargs)) is not None:
+                        if self.tape.is_exposed and not self.tape.is_in_known_code:
+                            self.flush()
                         return result
                 elif function is Tensor.add_ and _is_count(args, kwargs):
                     self._counter = args[0]
@@ -155,19 +163,19 @@ class Recorder(TorchFunctionMode, TransparentMode):
         node = self.tape.node
         if self._watched is not None and self._watched is not node:
             self._watched.watched, self._watched = self.session.epoch, None
-        is_new = node.watched != self.session.epoch and not self.stop_reason
+        is_new = node.watched != self.session.epoch and not self._stop_reason
         if is_new and self._watch.start() and node is not before:
             self._watched = node
 
     def _before_native_call(self, stop_reason: str | None) -> None:
         # The dispatcher itself may run Python, as when it imports. A flush there would bypass autograd.
         if not (self.is_busy or compat.is_below_autograd()):
-            self._watched, self.stop_reason = None, self.stop_reason or stop_reason
+            self._watched, self._stop_reason = None, self._stop_reason or stop_reason
             if self.tape and self.tape.node.cut is None and compat.is_checkpointing():
                 with self.working():
                     self.tape.node.cut = tuple(self.tape.held())
             self.realize_all()
-            if self.stop_reason:  # nothing more is deferred, and Dynamo would compile the watch itself
+            if self._stop_reason:  # nothing more is deferred, and Dynamo would compile the watch itself
                 self._watch.stop()
 
     @contextlib.contextmanager
@@ -264,7 +272,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
 
     def stop(self, reason: str) -> None:
         """Run the pending operators, and the rest of this call, as stock PyTorch would."""
-        self.stop_reason = reason
+        self._stop_reason = reason
         self.flush(as_written=True)
         self.realize_all()
 

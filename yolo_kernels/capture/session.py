@@ -49,5 +49,9 @@ class Session:
     def note_end(self) -> None:
         self._hooks_seen = RemovableHandle.next_id  # those of the call itself were on tensors
 
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether no code outside the model can reach this tensor. See `freeze`."""
+        return False
+
     def run_constant(self, stage: PlanStage, values: Values) -> list[Tensor] | None:
         return None

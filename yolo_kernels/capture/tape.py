@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..runtime import torch_compat as compat
 from .deferred import Deferred, Owner, View, live_views, new_deferred
 from .lowering import Schedule
-from .operators import Call, Channels, Norm, Slice, Slot
+from .operators import Call, Channels, Kind, Known, Norm, Slice, Slot
 from .rules import OUT_OF_PLACE, RULES, Opaque, batch_norm
 from .session import Session
 from .spec import Spec
@@ -36,6 +36,14 @@ class _UnrecordableError(Exception):
 
 def _forms(tensors: Iterable[Tensor]) -> list[Any]:
     return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
+
+
+def _is_exposed(tensor: Tensor) -> bool:
+    """Whether its memory may be read or written without PyTorch, as a NumPy array's can be.
+
+    PyTorch forbids resizing the memory that it lends to NumPy, and that which it borrows from anyone.
+    """
+    return not tensor.untyped_storage().resizable()
 
 
 class Place(NamedTuple):
@@ -69,6 +77,9 @@ class Tape:
         """The same for all the tapes of one forward pass."""
         self.values: Values = {}
         """The ordinary tensors that the operators read, by slot."""
+        self.is_exposed = False
+        """Whether the operators use exposed memory. They must then run before any more of the user's code."""
+        self.is_in_known_code = False
         self._specs: list[Spec] = []
         self._slot_by_id: dict[int, Slot] = {}
         self._results: list[weakref.ref[Any]] = []
@@ -127,6 +138,8 @@ class Tape:
 
         self.node, operator = node, node.operator
         assert operator is not None
+        if new:
+            self._guard(new, operator.kind)
         self._specs += node.new_specs
         if node.overwrites:
             pending = args[0].pending
@@ -143,6 +156,17 @@ class Tape:
             for view, (start, _) in zip(results, operator.kind.ranges, strict=True):
                 view.pending.view = View(args[0], start)
         return result if node.container is None else node.container(results)
+
+    def _guard(self, new: Sequence[Any], kind: Kind) -> None:
+        """Keep a later write through NumPy, say, from reaching an operator that has been called already."""
+        for slot, tensor in enumerate(new, len(self._specs)):
+            if type(tensor) is Deferred or not _is_exposed(tensor) or self._session.owns(tensor):
+                continue
+            if self.is_in_known_code or type(kind) is Known or (type(kind) is Norm and kind.training):
+                self.is_exposed = True  # a copy would be slower, or would not be updated
+            else:
+                self.values[slot] = tensor.clone()
+                del self._slot_by_id[id(tensor)]
 
     def _new_node(self, call: Call, new: Sequence[Any]) -> Node | None:
         specs = [item.pending.spec if type(item) is Deferred else Spec.of(item) for item in new]
@@ -192,7 +216,11 @@ class Tape:
             return None
         if _forms(bookmark.weights.values()) != bookmark.forms:
             return None
-        self._encode((x,), [], [])
+        self._encode((x,), new := [], [])
+        tensors = [tensor for tensor in new if type(tensor) is not Deferred]
+        if self._device.type == "cpu":
+            tensors += bookmark.weights.values()
+        self.is_exposed |= any(_is_exposed(tensor) and not self._session.owns(tensor) for tensor in tensors)
         self.node = bookmark.node
         self._specs += bookmark.specs
         self.values |= bookmark.weights

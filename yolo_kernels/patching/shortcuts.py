@@ -51,6 +51,20 @@ def _results(
 ) -> list[Any]:
     """`compute()`, from a bookmark if there is one. `wiring` stands for whatever else it depends on."""
     tape = recording.tape
+    was_in_known_code, tape.is_in_known_code = tape.is_in_known_code, True
+    try:
+        results = _bookmarked(recording, block, x, wiring, compute)
+    finally:
+        tape.is_in_known_code = was_in_known_code
+    if tape.is_exposed and not was_in_known_code:
+        recording.flush()
+    return results
+
+
+def _bookmarked(
+    recording: Recorder, block: KnownBlock, x: Tensor, wiring: Hashable, compute: Callable[[], list[Any]]
+) -> list[Any]:
+    tape = recording.tape
     with without_torch_function():
         place = tape.place(x)
         if (bookmark := block.bookmarks.get((place, wiring))) and (results := tape.jump(bookmark, x)):

@@ -37,10 +37,10 @@ def _step_contest(setup: Setup, name: str) -> Contest:
 
 
 def edited_models(setup: Setup) -> Iterator[Case]:
-    """A training step on a quarter of the batch, and one image frozen. No peer is compiled."""
+    """A training step, and one image frozen. No peer is compiled."""
     if not setup.model.startswith("yolov5"):
         return
-    training = replace(setup, batch=max(2, setup.batch // 4), compile=False)
+    training = replace(setup, batch=max(2, setup.batch), compile=False)
     inference = replace(training, batch=1)
     for name in EDITS:
         yield Case(
