@@ -163,11 +163,12 @@ class ChannelSweep {
     if (reduces) parallel_ranges(tasks, threads_, reduce_tasks);
     for (int64_t group = 0; group < groups_; ++group) finish_group(group);
     if (!writes) return;
-    // Backwards, since the parts that were read or made last are the ones still in the cache.
-    parallel_ranges(tasks, threads_, [&](int, int64_t begin, int64_t end) {
-      for (int64_t task = end - 1; task >= begin; --task) {
-        for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));
-      }
+    // Each thread goes backwards through its share, since the parts that it read last are still in its cache.
+    const EvenSplit shares{tasks, std::min<int64_t>(tasks, threads_)};
+    parallel_for(tasks, threads_, [&](int64_t index) {
+      const int64_t share = shares.part_of(index),
+                    task = shares.begin(share + 1) - 1 - (index - shares.begin(share));
+      for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));
     });
   }
 

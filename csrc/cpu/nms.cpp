@@ -1,7 +1,6 @@
 // A thread owns an image at a time. With threads to spare, several share the search for an image's
 // candidates, which is most of the memory traffic. Each candidate then meets only the boxes kept so far in
 // its own group, one per lane, so there is no matrix of overlaps and nothing is done past the last box kept.
-#include <atomic>
 #include <memory>
 
 #include "cpu/candidates.h"
@@ -122,12 +121,9 @@ void nms(const Nms& nms, const Tensor& workspace, Stream) {
     });
     return;
   }
-  std::atomic<int64_t> next{0};  // images differ widely in their candidates
-  parallel_for(kept.size(), threads, [&](int64_t thread) {
-    for (int64_t image = next++; image < images; image = next++) {
-      const Candidates found = search(nms, image, 0, 1, keys + thread * capacity);
-      suppress(nms, image, &found, 1, sorted + thread * capacity, kept[thread]);
-    }
+  parallel_claims(images, threads, [&](const Claim& claim) {
+    const Candidates found = search(nms, claim.task, 0, 1, keys + claim.thread * capacity);
+    suppress(nms, claim.task, &found, 1, sorted + claim.thread * capacity, kept[claim.thread]);
   });
 }
 

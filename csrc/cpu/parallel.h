@@ -1,27 +1,12 @@
-// Threads come from OpenMP, whose pool PyTorch owns, so `torch.set_num_threads` governs them.
-// Kernels cut their sums into tasks by size alone: the thread count never changes a result.
+// Parallel loops. Threads claim their tasks as they go, so one that is slow or has no core does fewer.
+// Kernels cut their sums into tasks by size alone: neither the number of threads nor who runs a task changes
+// a result. `torch.set_num_threads` governs the number. cpu/threads/ has the machinery.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <exception>
-#include <mutex>
 
 #include "tensor.h"
-
-// GCC's runtime is the one that PyTorch loads. It is called by name, because Clang's pragmas would need
-// Clang's own runtime, which is a second pool and seldom installed.
-#ifdef __linux__
-#pragma GCC visibility push(default)
-extern "C" {
-int omp_get_max_threads();
-int omp_get_num_threads();
-int omp_get_thread_num();
-int omp_in_parallel();
-void GOMP_parallel(void (*body)(void*), void* context, unsigned threads, unsigned flags);
-}
-#pragma GCC visibility pop
-#endif
 
 namespace yk::YK_ISA {
 
@@ -33,49 +18,42 @@ struct EvenSplit {
 
   int64_t begin(int64_t part) const { return total * part / parts; }
   int64_t size(int64_t part) const { return begin(part + 1) - begin(part); }
+  int64_t part_of(int64_t index) const { return ((index + 1) * parts - 1) / total; }
 };
 
-// How many threads are worth waking for work that touches so many elements. Teams do not nest.
-inline int threads_for(int64_t elements) {
-#ifdef __linux__
-  constexpr int64_t kElementsPerThread = 8192;
-  return omp_in_parallel() ? 1 : std::clamp<int64_t>(elements / kElementsPerThread, 1, omp_get_max_threads());
-#else
-  return 1;
-#endif
+// How many threads are worth waking for work that touches so many elements. Inside a task that is one.
+int threads_for(int64_t elements);
+
+// A task, in the hands of a thread.
+struct Claim {
+  int thread;  // below both the loop's `threads` and its `tasks`, so that it can pick scratch memory
+  int64_t task;
+  int64_t previous;  // the task that this thread ran last in this loop, or -1
+
+  bool is_first() const { return previous < 0; }
+  bool follows_on() const { return !is_first() && previous + 1 == task; }
+};
+
+void run_tasks(int64_t tasks, int threads, void (*run)(void* body, const Claim&), void* body);
+
+// Calls body(claim) once for each of up to 2^32 - 1 tasks. Thread t starts on part t of EvenSplit{tasks,
+// threads}, in order, and then takes over what others have left. If tasks throw, one exception reaches the
+// caller, after every thread has stopped.
+template <class Body>
+void parallel_claims(int64_t tasks, int threads, Body body) {
+  run_tasks(
+      tasks, threads, [](void* body, const Claim& claim) { (*static_cast<Body*>(body))(claim); }, &body);
 }
 
-// Calls work(thread, threads) on each thread of the pool. The team keeps its full size: libgomp ends and
-// restarts its threads whenever that changes.
-template <class Work>
-void on_every_thread(Work work) {
-#ifdef __linux__
-  const auto start = [](void* context) {
-    (*static_cast<Work*>(context))(omp_get_thread_num(), omp_get_num_threads());
-  };
-  GOMP_parallel(start, &work, 0, 0);
-#else
-  work(0, 1);
-#endif
-}
-
-// Cuts the tasks into one consecutive range per thread, and calls body(thread, begin, end) for each.
+// For tasks that are too small to claim one by one. Calls body(thread, begin, end) for consecutive ranges
+// that cover them. A thread gets any number of ranges.
 template <class Body>
 void parallel_ranges(int64_t tasks, int threads, Body body) {
-  const int ranges = std::min<int64_t>(threads, tasks);
-  if (ranges <= 1) return body(0, int64_t{0}, tasks);
-  std::exception_ptr failure;  // one that left its thread would end the process
-  std::once_flag first;
-  on_every_thread([&](int thread, int team) {
-    for (int range = thread; range < ranges; range += team) {
-      try {
-        body(range, tasks * range / ranges, tasks * (range + 1) / ranges);
-      } catch (...) {
-        std::call_once(first, [&] { failure = std::current_exception(); });
-      }
-    }
+  constexpr int64_t kRangesPerThread = 16;
+  const EvenSplit ranges{tasks, std::min(tasks, threads > 1 ? threads * kRangesPerThread : 1)};
+  parallel_claims(ranges.parts, threads, [&](const Claim& claim) {
+    body(claim.thread, ranges.begin(claim.task), ranges.begin(claim.task + 1));
   });
-  if (failure) std::rethrow_exception(failure);
 }
 
 template <class Body>

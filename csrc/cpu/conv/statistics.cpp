@@ -14,16 +14,15 @@ void BatchStats::run(const Tiling& tiling, const Work& work, const std::function
   const EvenSplit parts{blocks.count(), kParts};
   const int threads = std::min<int64_t>(threads_for(out_.elements() * ceil_div(work.depth, 16)), kParts);
   const Scratch& scratch = Scratch::of(threads, whole_vectors(work.scratch) + 2 * columns_ * kLanes);
-  parallel_ranges(kParts, threads, [&](int thread, int64_t begin, int64_t end) {
-    Vector* const sums = reinterpret_cast<Vector*>(scratch[thread] + whole_vectors(work.scratch));
+  parallel_claims(kParts, threads, [&](const Claim& claim) {
+    float* const memory = scratch[claim.thread];
+    Vector* const sums = reinterpret_cast<Vector*>(memory + whole_vectors(work.scratch));
     std::fill_n(sums, 2 * columns_, Vector{});
-    for (int64_t part = begin; part < end; ++part) {
-      for (int64_t i = parts.begin(part); i < parts.begin(part + 1); ++i) {
-        const Task task{blocks.begin(i), blocks.size(i),  blocks.size(i + 1),     0,
-                        work.panels,     scratch[thread], i == parts.begin(begin)};
-        body(task);
-        add(part, tiling, task, sums);
-      }
+    for (int64_t i = parts.begin(claim.task); i < parts.begin(claim.task + 1); ++i) {
+      const bool is_first = i == parts.begin(claim.task) && !claim.follows_on();
+      const Task task{blocks.begin(i), blocks.size(i), blocks.size(i + 1), 0, work.panels, memory, is_first};
+      body(task);
+      add(claim.task, tiling, task, sums);
     }
   });
 }

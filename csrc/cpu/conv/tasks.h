@@ -90,7 +90,7 @@ struct Work {
 };
 
 // Calls body(task) for every block. Threads split the rows, and also the panels where rows are few: each then
-// reads fewer weights, but several read the same rows.
+// reads fewer weights, but several read the same rows. A thread that is done takes over blocks of others.
 template <class Body>
 void for_each_task(const Work& work, Body body) {
   constexpr double kFetchCost = 15;  // of a panel, in rows. Fetching overlaps the arithmetic
@@ -109,15 +109,16 @@ void for_each_task(const Work& work, Body body) {
     }
   }
   const int workers = rows.parts * panels.parts;
+  const int64_t most_blocks = Blocks(ceil_div(rows.total, rows.parts), work.block_rows).count();
   const Scratch& scratch = Scratch::of(workers, work.scratch);
-  parallel_for(workers, threads, [&](int64_t worker) {
+  parallel_claims(workers * most_blocks, workers, [&](const Claim& claim) {
+    const int64_t worker = claim.task / most_blocks, block = claim.task % most_blocks;
     const int64_t row_part = worker / panels.parts, panel_part = worker % panels.parts;
-    const int64_t first = rows.begin(row_part), count = rows.size(row_part);
-    const Blocks blocks(count, work.block_rows);
-    for (int64_t block = 0; block < blocks.count(); ++block) {
-      body(Task{first + blocks.begin(block), blocks.size(block), blocks.size(block + 1),
-                panels.begin(panel_part), panels.begin(panel_part + 1), scratch[worker], block == 0});
-    }
+    const Blocks blocks(rows.size(row_part), work.block_rows);
+    if (block >= blocks.count()) return;
+    body(Task{rows.begin(row_part) + blocks.begin(block), blocks.size(block), blocks.size(block + 1),
+              panels.begin(panel_part), panels.begin(panel_part + 1), scratch[claim.thread],
+              block == 0 || !claim.follows_on()});
   });
 }
 

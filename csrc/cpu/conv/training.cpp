@@ -38,14 +38,13 @@ void convolve_with_stats(const std::vector<Operand>& operands, const Tensor& wei
     // Packing is then much of the work. So each thread packs a few output channels, and uses them from its
     // cache.
     const EvenSplit pieces{columns, std::min(columns, ceil_div(columns, piece_columns * threads) * threads)};
-    parallel_ranges(pieces.parts, threads, [&](int, int64_t begin, int64_t end) {
-      const std::unique_ptr<Vector[]> packed(new Vector[piece_columns * column_size]);
-      for (int64_t piece = begin; piece < end; ++piece) {
-        const int64_t first = pieces.begin(piece) * kLanes,
-                      count = std::min(outputs - first, pieces.size(piece) * kLanes);
-        pack_and_convolve(input, narrowed(weight, 0, first, count), geometry, algorithm,
-                          narrowed(out, 1, first, count), packed.get());
-      }
+    std::vector<std::unique_ptr<Vector[]>> packed(threads);
+    parallel_claims(pieces.parts, threads, [&](const Claim& claim) {
+      if (claim.is_first()) packed[claim.thread].reset(new Vector[piece_columns * column_size]);
+      const int64_t first = pieces.begin(claim.task) * kLanes,
+                    count = std::min(outputs - first, pieces.size(claim.task) * kLanes);
+      pack_and_convolve(input, narrowed(weight, 0, first, count), geometry, algorithm,
+                        narrowed(out, 1, first, count), packed[claim.thread].get());
     });
   } else {
     const bool with_stats =

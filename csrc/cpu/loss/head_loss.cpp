@@ -1,6 +1,5 @@
 // The passes of math/head_loss.h. Matches go in blocks of one level and anchor, and pixels in runs. Each task
 // has sums of its own, which are then added in order, so the threads cannot change a result.
-#include <atomic>
 #include <memory>
 #include <numeric>
 
@@ -18,15 +17,6 @@ constexpr int kBlock = 96;  // matches
 // Room for a row and one more float, in whole cache lines. Rows that are a power of two apart would crowd
 // into a few of the cache's sets.
 int pitch_of(int count) { return (count / 16 + 1) * 16; }
-
-// Calls body(thread, task) for tasks of unequal cost, on whichever thread is free.
-template <class Body>
-void claim_tasks(int64_t tasks, int threads, Body body) {
-  std::atomic<int64_t> next = 0;
-  parallel_ranges(tasks, threads, [&](int thread, int64_t, int64_t) {
-    for (int64_t task; (task = next++) < tasks;) body(thread, task);
-  });
-}
 
 // Some matches of one level and anchor, as a range in a list of slots.
 struct Group {
@@ -118,10 +108,11 @@ void score_all_matches(const HeadLoss& loss, Parts<double>* totals) {
   const int64_t vectors = Block::floats(loss) / kLanes;
   const std::unique_ptr<Vector[]> memory(new Vector[groups.threads * vectors]);
   std::vector<Parts<double>> sums(groups.at.size());
-  claim_tasks(sums.size(), groups.threads, [&](int thread, int64_t task) {
+  parallel_claims(sums.size(), groups.threads, [&](const Claim& claim) {
+    const int64_t task = claim.task;
     const Group& group = groups.at[task];
     const int* slots = &groups.slots[group.begin];
-    Block block(loss, reinterpret_cast<float*>(&memory[thread * vectors]));
+    Block block(loss, reinterpret_cast<float*>(&memory[claim.thread * vectors]));
     block.compute(group.level, group.anchor, slots, group.size());
     for (int first = 0; first < group.size(); first += kLanes) {
       sums[task] += score_matches(
@@ -203,9 +194,10 @@ class Backward {
   int64_t scratch_bytes() const { return arena_.bytes(); }
 
   void run(float grad_loss, const Head& gradients) {
-    claim_tasks(buffers_.size(), groups_.threads, [&](int thread, int64_t task) {
+    parallel_claims(buffers_.size(), groups_.threads, [&](const Claim& claim) {
+      const int64_t task = claim.task;
       const Buffers out = is_first(task) ? in_place(task, gradients) : buffers_[task];
-      differentiate(groups_.at[task], Block(loss_, blocks_ + thread * Block::floats(loss_)), grad_loss,
+      differentiate(groups_.at[task], Block(loss_, blocks_ + claim.thread * Block::floats(loss_)), grad_loss,
                     gradients.features[groups_.at[task].level].data, out);
     });
     merge(gradients);

@@ -44,20 +44,18 @@ class Backward {
     const int64_t panels = kept_panels * partition_.panel_floats();
     const Scratch& scratch = Scratch::of(std::min<int64_t>(partition_.threads, tasks),
                                          products + points + grad_points + strip + sums + panels);
-    parallel_ranges(tasks, partition_.threads, [&](int thread, int64_t begin, int64_t end) {
+    parallel_claims(tasks, partition_.threads, [&](const Claim& claim) {
       SliceTask task;
-      task.products = scratch[thread];
+      task.products = scratch[claim.thread];
       task.points = task.products + products;
       task.grad_points = task.points + grad_points;
       task.strip = task.grad_points + points;
       task.sums = task.strip + strip;
       task.panels = std::fill_n(task.sums, sums, 0.0f);
-      for (int64_t index = begin; index < end; ++index) {
-        task.part = index / slices.parts;
-        task.first_panel = slices.begin(index % slices.parts);
-        task.last_panel = slices.begin(index % slices.parts + 1);
-        run_task(task, index > begin && slices.parts == 1);
-      }
+      task.part = claim.task / slices.parts;
+      task.first_panel = slices.begin(claim.task % slices.parts);
+      task.last_panel = slices.begin(claim.task % slices.parts + 1);
+      run_task(task, slices.parts == 1 && !claim.is_first(), slices.parts == 1 && claim.follows_on());
     });
     sum_parts();
   }
@@ -79,22 +77,27 @@ class Backward {
     if (grad_weight_) transforms_.write_filters(filters, partition_.panels[panel], taps, grad_weight_);
   }
 
-  void run_task(const SliceTask& task, bool has_filters) {
-    const Tiling& tiling = partition_.tiling;
-    const int64_t row = partition_.parts.begin(task.part), first = row * tiling.across;
+  // The thread's last task may have left this one's filters in the scratch, and the part above's overlaps.
+  void run_task(const SliceTask& task, bool has_filters, bool has_overlaps) {
     const int64_t last_kept = partition_.is_chunked ? task.first_panel : task.last_panel;
     for (int64_t panel = task.first_panel; panel < last_kept && !has_filters; ++panel)
       read_filters(panel, filters_of(task, panel));
-    if (partition_.overlaps && row % tiling.down)
-      run_blocks(task, first - tiling.across, tiling.across, false);
-    run_blocks(task, first, partition_.parts.size(task.part) * tiling.across, true);
+    if (partition_.overlaps && !has_overlaps && partition_.parts.begin(task.part) % partition_.tiling.down)
+      run_blocks(task, task.part - 1);
+    run_blocks(task, task.part);
     for (int64_t panel = task.first_panel; panel < last_kept; ++panel)
       write_filters(task, panel, filters_of(task, panel));
   }
 
-  void run_blocks(const SliceTask& task, int64_t first, int64_t tiles, bool is_counted) {
+  // Of the part above, only the blocks that reach its last row are repeated. They are cut as in that part's
+  // own task, so the overlaps get the same bits.
+  void run_blocks(const SliceTask& task, int64_t part) {
+    const int64_t across = partition_.tiling.across, first = partition_.parts.begin(part) * across,
+                  tiles = partition_.parts.size(part) * across;
+    const bool is_counted = part == task.part;
     const Blocks blocks(tiles, partition_.block_tiles);
     for (int64_t i = 0; i < blocks.count(); ++i) {
+      if (!is_counted && blocks.begin(i + 1) <= tiles - across) continue;
       const TileBlock block{first + blocks.begin(i), blocks.size(i), blocks.size(i + 1), i == 0, is_counted};
       transforms_.read_products(partition_, block, task.products);
       for (int64_t panel = task.first_panel; panel < task.last_panel; ++panel) run_panel(task, block, panel);

@@ -1,0 +1,44 @@
+// Tells a busy machine from a quiet one, by the time that OpenMP's loops lose to threads without a core.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace yk::YK_ISA {
+
+// All times here count only while a loop runs, so a server that is called once a minute remembers as well as
+// one that never rests.
+class Stalls {
+ public:
+  using Seconds = std::chrono::duration<double>;
+
+  bool is_busy() const { return busy_for_ > Seconds::zero(); }
+
+  // OpenMP's threads ran a loop in `total`, of which the caller spent `working` on so many tasks. It is
+  // normal to wait for another thread's last task, or for a thread to wake.
+  void after_openmp(Seconds total, Seconds working, int64_t tasks) {
+    const Seconds waiting = total - working, normal = kWaking + working / std::max<int64_t>(1, tasks);
+    lost_ =
+        std::max(Seconds::zero(), lost_ + (waiting > normal ? waiting : Seconds::zero()) - kBearable * total);
+    period_ = std::max(kShortestPeriod, period_ - kForgetting * total);
+    if (lost_ < kMostLost) return;
+    lost_ = kMostLost / 2;
+    busy_for_ = period_;
+    period_ = std::min(2 * period_, kLongestPeriod);
+  }
+
+  void after_helpers(Seconds total) { busy_for_ -= total; }
+
+  void set_busy_for(Seconds period) { busy_for_ = period; }
+
+ private:
+  static constexpr Seconds kWaking{500e-6}, kMostLost{6e-3};
+  static constexpr double kBearable = 0.1;  // the share of the time that may be lost
+  // Each return to OpenMP's threads costs a stall or two, so returns grow rarer while the machine stays busy.
+  static constexpr Seconds kShortestPeriod{0.05}, kLongestPeriod{1.6};
+  static constexpr double kForgetting = 2;
+
+  Seconds lost_{}, busy_for_{}, period_ = kShortestPeriod;
+};
+
+}  // namespace yk::YK_ISA
