@@ -20,6 +20,7 @@ from .torch_compat import (
     function_mode_at,
     function_mode_count,
     has_function_modes,
+    is_exporting,
     is_transforming,
 )
 
@@ -88,13 +89,7 @@ def needs_gradient(*tensors: Tensor) -> bool:
 
 def is_compiled() -> bool:
     """Whether `torch.compile` is tracing. An export is not that: it must hold standard operators only."""
-    return torch.compiler.is_dynamo_compiling() and not _is_exporting()
-
-
-@constant_when_compiled
-def _is_exporting() -> bool:
-    """Called rather than traced: torch 2.11's compiler takes `is_exporting()` to be always true."""
-    return torch.compiler.is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
 @constant_when_compiled
