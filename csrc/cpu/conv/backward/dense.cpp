@@ -67,6 +67,8 @@ class Backward {
             partition_.panels[panel].width()};
   }
 
+  bool takes_wgrad(const InputPanel& panel) const { return grad_weight_ && !partition_.skips_wgrad(panel); }
+
   void read_filters(int64_t panel, const Filters& filters) const {
     if (partition_.panels[panel].request.gradient)
       transforms_.read_filters(weight_, partition_.panels[panel], filters);
@@ -74,7 +76,8 @@ class Backward {
 
   void write_filters(const SliceTask& task, int64_t panel, const Filters& filters) const {
     Vector* const taps = taps_ ? &taps_[task.part * part_taps_ + panel * panel_taps_] : nullptr;
-    if (grad_weight_) transforms_.write_filters(filters, partition_.panels[panel], taps, grad_weight_);
+    if (takes_wgrad(partition_.panels[panel]))
+      transforms_.write_filters(filters, partition_.panels[panel], taps, grad_weight_);
   }
 
   // The thread's last task may have left this one's filters in the scratch, and the part above's overlaps.
@@ -107,7 +110,7 @@ class Backward {
   void run_panel(const SliceTask& task, const TileBlock& block, int64_t index) {
     const InputPanel& panel = partition_.panels[index];
     const int64_t next = index + 1 < task.last_panel ? index + 1 : task.first_panel;
-    if (grad_weight_ && block.is_counted)
+    if (takes_wgrad(panel) && block.is_counted)
       transforms_.read_points(partition_, block, panel, task.strip, task.points);
     CacheLines lines;
     list_lines(task, block, index, next, lines);
@@ -169,7 +172,7 @@ class Backward {
   std::pair<Gemm<ConvTraits>, Gemm<ConvTraits>> gemms_of(const TileBlock& block, const InputPanel& panel,
                                                          const Filters& filters) const {
     const int64_t tile_step = partition_.tile_step * kFloatBytes;
-    return {{grad_weight_ && block.is_counted, panel.columns, filters.outputs, kFloatBytes, block.tiles,
+    return {{takes_wgrad(panel) && block.is_counted, panel.columns, filters.outputs, kFloatBytes, block.tiles,
              tile_step, !block.is_first},
             {bool(panel.request.gradient), panel.columns, block.tiles, tile_step, filters.outputs,
              kFloatBytes, filters.first_output > 0}};
@@ -213,8 +216,9 @@ class Backward {
     parallel_ranges(partition_.outputs, threads_for(parts * grad_weight_.elements()),
                     [&](int, int64_t begin, int64_t end) {
                       for (size_t panel = 0; panel < partition_.panels.size(); ++panel)
-                        transforms_.write_taps(&taps_[panel * panel_taps_], parts, part_taps_,
-                                               partition_.panels[panel], begin, end, grad_weight_);
+                        if (takes_wgrad(partition_.panels[panel]))
+                          transforms_.write_taps(&taps_[panel * panel_taps_], parts, part_taps_,
+                                                 partition_.panels[panel], begin, end, grad_weight_);
                     });
   }
 

@@ -6,6 +6,7 @@ namespace {
 constexpr int64_t kFewPixels = 256, kFewTiles = 64;         // at most, for chunks
 constexpr int64_t kPointwiseChunk = 192, kTiledChunk = 24;  // output channels
 constexpr int64_t kPartPixels = 1024, kPartTiles = 256, kMostParts = 64;
+constexpr int64_t kLeastPartPixels = 192, kLeastPartTiles = 48, kWantedTasks = 32;
 constexpr int64_t kPointwiseSliceFloats = 350 << 10, kTiledSliceFloats = 2500 << 10;
 constexpr int64_t kStripFloats = 9 << 10;
 
@@ -47,22 +48,29 @@ Partition::Partition(const Sides& sides, const std::vector<Operand>& operands, c
   point_step = odd_lines(block_tiles * widest);
 }
 
-// A part has enough tiles to repay its own copy of the weight's gradient. One that starts inside an image
-// repeats the row above it, for the overlaps.
+// A part should have enough tiles to repay its own copy of the weight's gradient. One that starts inside an
+// image may have to repeat the row above it, for the overlaps. Smaller parts slow a small machine down, so
+// they are taken only where a large one could get its tasks in no other way.
 void Partition::cut_parts() {
   const int64_t rows = tiling.count / tiling.across, images = rows / tiling.down;
   int64_t most = std::min({rows, tiling.count / (sides.window == 1 ? kPartPixels : kPartTiles), kMostParts});
   if (overlaps) most = std::min(most, std::max(images, std::min<int64_t>(rows / 8, 8)));
   parts = {rows, 1};
   while (2 * parts.parts <= most) parts.parts *= 2;
+  if (is_chunked) return;
+  const int64_t most_slices = ceil_div(inputs * sides.fold * sides.fold, kLanes) * (overlaps ? 2 : 1);
+  most = std::min(rows, tiling.count / (sides.window == 1 ? kLeastPartPixels : kLeastPartTiles));
+  while (2 * parts.parts <= most && parts.parts * most_slices < kWantedTasks) parts.parts *= 2;
 }
 
-// Panels are narrowed where some threads would otherwise have none.
+// Panels are narrowed where some threads would otherwise have none. If that is not enough, each is listed
+// twice: for dgrad alone, and for wgrad alone.
 void Partition::cut_panels(const std::vector<Operand>& operands, const std::vector<InputGrad>& requests,
                            bool needs_weight) {
   const int64_t column_channels = kLanes / (sides.fold * sides.fold);
   int64_t columns = kPanelColumns, first = 0;
   while (columns > 1 && parts.parts * ceil_div(inputs, columns * column_channels) < threads) columns /= 2;
+  splits_gradients = needs_weight && parts.parts * ceil_div(inputs, column_channels) < threads;
   for (size_t index = 0; index < operands.size(); ++index) {
     const int64_t channels = operands[index].x.shape[1];
     const auto split = EvenSplit::at_most(ceil_div(channels, column_channels), columns);
@@ -70,6 +78,8 @@ void Partition::cut_panels(const std::vector<Operand>& operands, const std::vect
       const int64_t begin = split.begin(i) * column_channels,
                     end = std::min(channels, split.begin(i + 1) * column_channels);
       panels.emplace_back(operands[index], requests[index], first, begin, end - begin, split.size(i));
+      if (splits_gradients && requests[index].gradient)
+        panels.emplace_back(operands[index], InputGrad{}, first, begin, end - begin, split.size(i));
       widest = std::max(widest, panels.back().width());
     }
     first += channels;

@@ -47,6 +47,7 @@ struct Partition {
 
   EvenSplit parts;  // of the rows of tiles
   std::deque<InputPanel> panels;
+  bool splits_gradients;
   int64_t widest = 0;
   EvenSplit slices;
 
@@ -55,6 +56,9 @@ struct Partition {
 
   Partition(const Sides&, const std::vector<Operand>&, const Tensor& weight, const Geometry&,
             const std::vector<OutputGrad>&, const std::vector<InputGrad>&, bool needs_weight);
+
+  // Whether a panel leaves its channels' wgrad to the one after it.
+  bool skips_wgrad(const InputPanel& panel) const { return splits_gradients && panel.request.gradient; }
 
   // The floats that a task keeps for each panel.
   int64_t filter_floats() const {
