@@ -4,6 +4,7 @@ from ..conv.autotune.backend import use_convolutions
 from ..reference.build_targets import Matches
 from ..reference.detection_loss import LossOptions
 from ..reference.task_aligned_loss import AlignedLossOptions
+from ..reference.warp import BoxRule, Canvas, Hsv, Tile
 from ..runtime.dispatch import reference_only
 from . import registered
 from .batch_norm_act import batch_norm_act
@@ -17,12 +18,17 @@ from .head_loss import head_loss
 from .nms import PaddedBoxes, nms, nms_from_logits
 from .pool import spp_pool, sppf_pool
 from .task_aligned_loss import task_aligned_loss
+from .warp import visible_parts, warp_pictures
 
 __all__ = [
     "AlignedLossOptions",
+    "BoxRule",
+    "Canvas",
+    "Hsv",
     "LossOptions",
     "Matches",
     "PaddedBoxes",
+    "Tile",
     "batch_norm_act",
     "box_iou",
     "build_targets",
@@ -39,4 +45,6 @@ __all__ = [
     "sppf_pool",
     "task_aligned_loss",
     "use_convolutions",
+    "visible_parts",
+    "warp_pictures",
 ]
