@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-_GREY = 114
+from ..ops import Canvas, Tile, warp_pictures
 
 
 class Letterbox(NamedTuple):
@@ -19,20 +17,36 @@ class Letterbox(NamedTuple):
     """Both margins together."""
 
     @classmethod
-    def fit(cls, picture: np.ndarray, size: int, stride: int) -> "Letterbox":
-        """The longer side becomes `size`, and the shorter is padded to a multiple of `stride`."""
+    def fit(cls, picture: np.ndarray, size: int | tuple[int, int], stride: int) -> "Letterbox":
+        """With one `size`, the longer side becomes that, and the shorter is padded to a multiple of `stride`.
+        With a height and a width, the picture is made as large as fits, and padded to just that shape.
+        """
         height, width = picture.shape[:2]
-        across, down = (max(1, round(side * (size / max(height, width)))) for side in (width, height))
-        return cls((width, height), (across, down), (-across % stride, -down % stride))
+        most_down, most_across = (size, size) if isinstance(size, int) else size
+        scale = min(most_down / height, most_across / width)
+        across, down = (max(1, round(side * scale)) for side in (width, height))
+        fitted = cls((width, height), (across, down), (-across % stride, -down % stride))
+        return fitted if isinstance(size, int) else fitted.padded_to(size)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and the width of the model's input."""
+        return self.resized[1] + self.padding[1], self.resized[0] + self.padding[0]
+
+    def padded_to(self, shape: tuple[int, int]) -> "Letterbox":
+        """The same picture in the middle of an input of this height and width."""
+        return self._replace(padding=(shape[1] - self.resized[0], shape[0] - self.resized[1]))
+
+    def write(self, picture: np.ndarray, out: Tensor | np.ndarray) -> None:
+        """`out` is (3, height, width) with any strides: bytes, or float32, which gets levels from 0 to 1."""
+        (height, width), (across, down) = self.shape, self.padding
+        warp_pictures(Canvas([Tile(picture, across // 2, down // 2, *self.resized)], width, height), out)
 
     def apply(self, picture: np.ndarray) -> np.ndarray:
-        (width, height), (left, top) = self.resized, (margins // 2 for margins in self.padding)
-        if self.resized != self.original:
-            planes = torch.from_numpy(np.require(picture, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-            picture = F.interpolate(planes, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
-        canvas = np.full((height + self.padding[1], width + self.padding[0], 3), _GREY, np.uint8)
-        canvas[top : top + height, left : left + width] = picture
-        return canvas
+        """The input as (height, width, 3) bytes."""
+        image = np.empty((*self.shape, 3), np.uint8)
+        self.write(picture, image.transpose(2, 0, 1))
+        return image
 
     def restore(self, corners: Tensor) -> Tensor:
         """(boxes, 4) corners in the model's input become corners in the picture, clipped to it."""
