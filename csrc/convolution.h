@@ -1,5 +1,5 @@
 // The arguments of the CPU's convolutions. kernels/convolver.py has the same records, and says what their
-// fields mean. Maps are float32, and channels-last unless a comment says otherwise.
+// fields mean. Each map is float32 or bfloat16, and channels-last unless a comment says otherwise.
 #pragma once
 
 #include <array>
@@ -30,6 +30,18 @@ enum class Algorithm {
   strided_tiles_of_4,  // 3 x 3, stride 2
   folded_tiles_of_4,   // 6 x 6, stride 2: a 3 x 3 over squares of four pixels
   depthwise,
+};
+
+// What the micro-kernel multiplies, whatever the maps' dtypes are. cpu/gemm/traits.h has a struct for each.
+enum class Factors { float32, bfloat16, int16 };
+
+// How one convolution is computed, and so how its weight is packed.
+struct Strategy {
+  Algorithm algorithm;
+  Factors factors;
+
+  Strategy(Algorithm algorithm = Algorithm::direct, Factors factors = Factors::float32)
+      : algorithm(algorithm), factors(factors) {}
 };
 
 // Some of the input channels. `x` may have any strides if there is no `norm`.

@@ -1,4 +1,4 @@
-// A frozen model's work on the CPU, in float32. plan/native.py and families/yolov5/frozen/ fill these in.
+// A frozen model's work on the CPU. plan/native.py and families/yolov5/frozen/ fill these in.
 #pragma once
 
 #include <variant>
@@ -14,6 +14,7 @@ struct MapView {
   int64_t offset;                   // of the buffer, in floats, if the workspace holds one image
   int64_t channels, height, width;  // of the buffer
   int64_t start, stop;
+  Dtype dtype;  // of the buffer
 };
 
 // Steps name maps by their positions in `Network::maps`.
@@ -23,7 +24,7 @@ struct ConvolutionStep {
   int residual;  // or -1
   Tensor packed;
   Geometry geometry;
-  Algorithm algorithm;
+  Strategy algorithm;
 };
 
 struct PoolStep {
@@ -33,6 +34,7 @@ struct PoolStep {
 };
 
 // output = activation(normalised, upsampled source) + residual. With neither, it is a copy.
+// Only the source may have another dtype than the output.
 struct ElementwiseStep {
   int source, scale;
   std::optional<Normalization> norm;
@@ -44,9 +46,10 @@ struct Network {
   std::vector<std::variant<ConvolutionStep, PoolStep, ElementwiseStep>> steps;
 };
 
-// A 1 x 1 convolution with one output group, packed for the direct algorithm.
+// A 1 x 1 convolution with one output group, packed for a direct strategy.
 struct Linear {
   Tensor packed, bias;
+  Strategy algorithm;
 };
 
 struct FrozenLevel {

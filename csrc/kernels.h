@@ -71,14 +71,17 @@ using PoolBackward = void(const Tensor& grad_out, const Tensor& grad_x, const Te
                           bool channels_last, const std::vector<int>& kernel_sizes, bool chained);
 
 // A weight is (outputs, inputs / groups, height, width), with any strides. `size` is the output's images,
-// height and width. `packed` is a contiguous vector of `packed_weight_size`, for one instruction set and
-// algorithm.
-using ChooseAlgorithm = Algorithm(const Tensor& weight, const Geometry&, const std::array<int64_t, 3>& size,
-                                  bool is_packed_once);
-using PackedWeightSize = int64_t(const Tensor& weight, const GroupWidths&, Algorithm);
-using PackWeight = void(const Tensor& weight, const GroupWidths&, Algorithm, const Tensor& packed);
-using Convolve = void(const std::vector<Operand>&, const Tensor& packed, const Geometry&, Algorithm,
+// height and width. `precision` is the coarsest dtype that the factors may be rounded to. `packed` is an
+// opaque, contiguous float32 vector of `packed_weight_size`, for one instruction set and strategy.
+using ChooseAlgorithm = Strategy(const Tensor& weight, const Geometry&, const std::array<int64_t, 3>& size,
+                                 bool is_packed_once, Dtype precision);
+using PackedWeightSize = int64_t(const Tensor& weight, const GroupWidths&, Strategy);
+using PackWeight = void(const Tensor& weight, const GroupWidths&, Strategy, const Tensor& packed);
+using Convolve = void(const std::vector<Operand>&, const Tensor& packed, const Geometry&, Strategy,
                       const std::vector<Result>&);
+
+// Whether some strategy for this precision multiplies faster than float32, on this processor.
+using HasFastProducts = bool(Dtype precision);
 
 // Fills `out` with the bare convolution, and takes its output groups' batch statistics.
 using ConvolveWithStats = void(const std::vector<Operand>&, const Tensor& weight, const Geometry&,
@@ -127,6 +130,7 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
 
 #define YK_CONVOLUTION_KERNELS                \
   ChooseAlgorithm choose_algorithm;           \
+  HasFastProducts has_fast_products;          \
   PackedWeightSize packed_weight_size;        \
   PackWeight pack_weight;                     \
   Convolve convolve;                          \

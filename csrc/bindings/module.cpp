@@ -1,6 +1,10 @@
 // The Python module. Each back end is a submodule, and all have the same function names.
 #include "bindings/record_casters.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace py = pybind11;
 
 namespace yk {
@@ -118,13 +122,27 @@ void bind_layers(py::module_ module, BatchNormForward* batch_norm_forward,
   define(module, "batch_norm_backward", batch_norm_backward);
 }
 
+// Whether the processor has AMX's bfloat16 tiles, and the system lets programs use them.
+bool has_amx() {
+#ifdef __x86_64__
+  constexpr unsigned kBFloat16Tiles = 1 << 22, kTileState = 3 << 17;
+  unsigned a, b, c, d;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(d & kBFloat16Tiles)) return false;
+  asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+  return (a & kTileState) == kTileState;
+#else
+  return false;
+#endif
+}
+
 void bind_convolutions(py::module_ module, ChooseAlgorithm* choose_algorithm,
-                       PackedWeightSize* packed_weight_size, PackWeight* pack_weight, Convolve* convolve,
-                       ConvolveWithStats* convolve_with_stats, ConvolutionGradients* convolution_gradients) {
-  module.def("choose_algorithm", [=](T weight, const Geometry& geometry, const std::array<int64_t, 3>& size,
-                                     bool is_packed_once) {
-    return static_cast<int>(choose_algorithm(weight, geometry, size, is_packed_once));
-  });
+                       HasFastProducts* has_fast_products, PackedWeightSize* packed_weight_size,
+                       PackWeight* pack_weight, Convolve* convolve, ConvolveWithStats* convolve_with_stats,
+                       ConvolutionGradients* convolution_gradients) {
+  module.def("choose_algorithm", choose_algorithm, py::arg("weight"), py::arg("geometry"), py::arg("size"),
+             py::arg("is_packed_once"), py::arg("precision") = py::module_::import("torch").attr("float32"));
+  module.def("has_fast_products", has_fast_products);
+  module.def("has_amx", [answer = has_amx()] { return answer; });
   module.def("packed_weight_size", packed_weight_size);
   define(module, "pack_weight", pack_weight);
   define(module, "convolve", convolve);
@@ -155,13 +173,13 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
   bind_aligned_loss(module.def_submodule(#name), name::aligned_loss_forward, name::aligned_loss_backward); \
   bind_inference(module.def_submodule(#name), name::decode, name::decode_distances,                        \
                  name::nms_workspace_bytes, name::nms)
-#define YK_BIND_CPU(name)                                                                          \
-  YK_BIND_DETECTION(name);                                                                         \
-  bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward,    \
-              name::pool_forward, name::pool_backward);                                            \
-  bind_convolutions(module.def_submodule(#name), name::choose_algorithm, name::packed_weight_size, \
-                    name::pack_weight, name::convolve, name::convolve_with_stats,                  \
-                    name::convolution_gradients);                                                  \
+#define YK_BIND_CPU(name)                                                                                   \
+  YK_BIND_DETECTION(name);                                                                                  \
+  bind_layers(module.def_submodule(#name), name::batch_norm_forward, name::batch_norm_backward,             \
+              name::pool_forward, name::pool_backward);                                                     \
+  bind_convolutions(module.def_submodule(#name), name::choose_algorithm, name::has_fast_products,           \
+                    name::packed_weight_size, name::pack_weight, name::convolve, name::convolve_with_stats, \
+                    name::convolution_gradients);                                                           \
   bind_frozen(module.def_submodule(#name), name::run_network, name::screen, name::predict)
 
 // A CPU submodule exists only if this processor can run it.

@@ -26,8 +26,23 @@ template <>
 struct type_caster<yk::BoxFormat> : enum_caster<yk::BoxFormat> {};
 template <>
 struct type_caster<yk::ActivationKind> : enum_caster<yk::ActivationKind> {};
+
+// Python holds a strategy as an opaque number. For float32 factors, it is the algorithm's.
 template <>
-struct type_caster<yk::Algorithm> : enum_caster<yk::Algorithm> {};
+struct type_caster<yk::Strategy> {
+  PYBIND11_TYPE_CASTER(yk::Strategy, const_name("int"));
+  static constexpr int kAlgorithms = 16;
+
+  bool load(handle source, bool) {
+    const int number = source.cast<int>();
+    value = {static_cast<yk::Algorithm>(number % kAlgorithms),
+             static_cast<yk::Factors>(number / kAlgorithms)};
+    return true;
+  }
+  static handle cast(yk::Strategy strategy, return_value_policy, handle) {
+    return PyLong_FromLong(int(strategy.factors) * kAlgorithms + int(strategy.algorithm));
+  }
+};
 
 // "a, b" as the Python strings "a" and "b", which are kept for the life of the process.
 inline std::vector<handle> interned(const char* list) {
@@ -88,11 +103,11 @@ YK_RECORD(OutputGroup, channels, norm, running);
 YK_RECORD(OutputGrad, x, grad_out, norm, grad_weight, grad_bias, count);
 YK_RECORD(InputGrad, gradient, addend, grad_weight, grad_bias);
 
-YK_RECORD(MapView, tensor, offset, channels, height, width, start, stop);
+YK_RECORD(MapView, tensor, offset, channels, height, width, start, stop, dtype);
 YK_RECORD(ConvolutionStep, sources, outputs, residual, packed, geometry, algorithm);
 YK_RECORD(PoolStep, source, output, kernel_sizes, chained);
 YK_RECORD(ElementwiseStep, source, scale, norm, residual, output);
-YK_RECORD(Linear, packed, bias);
+YK_RECORD(Linear, packed, bias, algorithm);
 YK_RECORD(FrozenLevel, features, anchors, objectness);
 YK_RECORD(FrozenHead, levels, anchors, strides, classic);
 

@@ -36,10 +36,7 @@ struct type_caster<yk::Tensor> {
     const tuple sizes = tensor.attr(shape), steps = call(tensor, stride);
     if (sizes.size() > yk::Tensor::kMaxRank) return false;
     value.data = PyLong_AsVoidPtr(call(tensor, data_ptr).ptr());
-    const object own_dtype = tensor.attr(dtype);
-    for (int index = 0; index < 3; ++index) {
-      if (own_dtype.is(dtypes[index])) value.dtype = static_cast<yk::Dtype>(index);
-    }
+    value.dtype = dtype_of(tensor.attr(dtype));
     value.rank = sizes.size();
     for (int axis = 0; axis < value.rank; ++axis) {
       value.shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes.ptr(), axis));
@@ -47,6 +44,12 @@ struct type_caster<yk::Tensor> {
     }
     if (value.elements() > 0) check_memory(tensor);
     return true;
+  }
+
+  static yk::Dtype dtype_of(const object& own) {
+    int index = 0;
+    while (index < 3 && !own.is(dtypes[index])) ++index;
+    return static_cast<yk::Dtype>(index);
   }
 
   // Sharding and offloading free a tensor's storage and leave its shape.
@@ -66,6 +69,16 @@ struct type_caster<yk::Tensor> {
     PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), method.ptr());
     if (!result) throw error_already_set();
     return reinterpret_steal<object>(result);
+  }
+};
+
+template <>
+struct type_caster<yk::Dtype> {
+  PYBIND11_TYPE_CASTER(yk::Dtype, const_name("torch.dtype"));
+
+  bool load(handle source, bool) {
+    value = type_caster<yk::Tensor>::dtype_of(reinterpret_borrow<object>(source));
+    return true;
   }
 };
 

@@ -39,6 +39,12 @@ void with_element_type(Dtype dtype, Body body) {
   return dtype == Dtype::float16 ? body(Float16{}) : body(BFloat16{});
 }
 
+// The same for the dtypes that a convolution's maps and weights may have.
+template <class Body>
+YK_INLINE void with_map_type(Dtype dtype, Body body) {
+  dtype == Dtype::bfloat16 ? body(BFloat16{}) : body(float{});
+}
+
 YK_INLINE Vector lane_numbers() {
   Vector numbers;
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
@@ -210,6 +216,41 @@ YK_INLINE void store(Element* to, Vector values, int count = kLanes) {
   }
 }
 
+// Whether this processor has AVX-512's dot products of bfloat16 and of int16 pairs. They are written as
+// assembly, so that no file has to be compiled once more for them. Ask this before any of them runs.
+YK_INLINE bool has_pair_products() {
+#ifdef __AVX512F__
+  return __builtin_cpu_supports("avx512bf16");  // every processor with it has VNNI too
+#else
+  return false;
+#endif
+}
+
+#ifdef __AVX512F__
+// Each lane of the sums gains the dot product of the two pairs in that lane.
+YK_INLINE Vector add_bfloat16_products(Vector sums, Ints first, Ints second) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(first), "v"(second));
+  return sums;
+}
+YK_INLINE Ints add_int16_products(Ints sums, Ints first, Ints second) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(first), "v"(second));
+  return sums;
+}
+#endif
+
+// `store` for a convolution's maps. It may flush subnormal bfloat16s to zero, as their dot product does.
+template <class Element>
+YK_INLINE void store_map(Element* to, Vector values, int count = kLanes) {
+#ifdef __AVX512F__
+  if (std::is_same_v<Element, BFloat16> && __builtin_expect(has_pair_products(), true)) {
+    Shorts rounded;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(values));  // volatile keeps it behind the test
+    return store_lanes(to, rounded, count);
+  }
+#endif
+  store(to, values, count);
+}
+
 // Writes a whole, aligned register past the caches. Other threads see it only after `finish_streaming`.
 template <class Element>
 YK_INLINE void stream(Element* to, Vector values) {
@@ -294,6 +335,16 @@ YK_INLINE Register interleave(Register a, Register b, std::integer_sequence<int,
 #else
   return __builtin_shuffle(a, b, decltype(a < b){(First + Lane / 2 + Lane % 2 * kCount)...});
 #endif
+}
+
+// Gives every lane the combination of all the lanes.
+template <class Register, class Combine>
+YK_INLINE Register across_lanes(Register lanes, Combine combine) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+#pragma GCC unroll 4
+  for (int width = 1; width < kLanes; width *= 2)
+    lanes = combine(interleave<0>(lanes, lanes, kAll), interleave<kLanes / 2>(lanes, lanes, kAll));
+  return lanes;
 }
 
 // Reads the registers as one row-major matrix of `Rows` rows and transposes it, by log2(Rows) riffles.

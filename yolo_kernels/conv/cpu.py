@@ -25,6 +25,7 @@ from ..kernels.convolver import (
     new_map,
 )
 from ..kernels.interfaces import CpuConvKernels
+from ..kernels.precision import left_to_onednn
 from .arenas import WeightArena
 from .packed_weights import cached_values, pack_values
 
@@ -141,17 +142,26 @@ class CpuConv:
 
 
 class PrepackedCpuConv(CpuConv):
-    """For weights that outlive it and never change. Each is packed once for each algorithm that it needs."""
+    """For weights that outlive it and never change. Each is packed once for each algorithm that it needs.
 
-    def __init__(self, kernels: CpuConvKernels) -> None:
+    With a `precision` of bfloat16, it multiplies in 16 bits where that is faster, whatever the maps' dtype.
+    """
+
+    def __init__(self, kernels: CpuConvKernels, precision: torch.dtype = torch.float32) -> None:
         super().__init__(kernels)
+        self.precision = precision
         self._packed: dict[tuple[int, int], Packed] = {}
         self._arena, self._lock = WeightArena(), threading.Lock()
+
+    def supports(self, problem: ConvProblem) -> bool:
+        if problem.dtype not in (torch.float32, self.precision) or left_to_onednn(self.kernels, problem):
+            return False
+        return super().supports(problem._replace(dtype=torch.float32))
 
     def packed(
         self, weight: Tensor, geometry: Geometry, widths: Sequence[int], size: Sequence[int]
     ) -> Packed:
-        algorithm = self.kernels.choose_algorithm(weight, geometry, size, True)
+        algorithm = self.kernels.choose_algorithm(weight, geometry, size, True, self.precision)
         key = weight.data_ptr(), algorithm
         with self._lock:
             if key not in self._packed:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..capture.lowering import Schedule
@@ -28,6 +29,12 @@ class Trace(NamedTuple):
     values: Values
     features: list[int]
 
+    def only_plan(self) -> PlanStage | None:
+        """The stage that makes all the features from the images, if it is a plan and there is no other."""
+        first, *others = (stage for segment in self.schedule.segments for stage in segment.stages)
+        is_whole = not others and all(slot in first.results for slot in self.features)
+        return first if is_whole and isinstance(first, PlanStage) else None
+
 
 class _Lender:
     """Runs a trace's plans with their outputs in one workspace, since none of them reaches the user."""
@@ -44,9 +51,15 @@ class _Lender:
 
 
 class Body:
-    """Any detector's Python code runs on every call. That of an unedited one runs once for each shape."""
+    """Any detector's Python code runs on every call. That of an unedited one runs once for each shape.
 
-    def __init__(self, model: nn.Module, family: Family, head: nn.Module, session: FrozenSession) -> None:
+    With `may_round`, the features of an unedited one stay in the session's precision.
+    """
+
+    def __init__(
+        self, model: nn.Module, family: Family, head: nn.Module, session: FrozenSession, may_round: bool
+    ) -> None:
+        self._may_round = may_round and session.precision != torch.float32
         self._model, self._family, self._head, self._session = model, family, head, session
         self._traces: dict[Any, Trace | None] = {}
         self._layers = [*model.get_submodule("model").children()][:-1]
@@ -89,5 +102,9 @@ class Body:
             return finish(features)
         values = {0: x, **trace.values}
         with self._session.workspaces.lease() as workspace:
+            stage = trace.only_plan() if self._may_round else None
+            if stage is not None and (plan := self._session.frozen_plan(stage, values)) is not None:
+                outputs = plan([values[slot] for slot in stage.inputs], workspace, lends=True, may_round=True)
+                return finish([outputs[stage.results.index(slot)] for slot in trace.features])
             trace.schedule.run(values, _Lender(self._session, workspace))
             return finish([values[slot] for slot in trace.features])

@@ -14,6 +14,7 @@ from ..capture.recorder import frozen_sessions
 from ..capture.wrapping import modules_of
 from ..cuda_graphs.cache import GraphCache, is_graphable
 from ..families import registry
+from ..kernels.precision import PRECISIONS, cpu_precision
 from ..ops.nms import OP as NMS
 from ..ops.nms import non_max_suppression
 from ..patching.switching import patch
@@ -23,15 +24,19 @@ from ..runtime.nms_arguments import Classes, box_limit, chosen_classes, fraction
 from .body import Body
 from .session import FrozenSession
 
-_VERSION = 1  # of a saved frozen model
+_VERSION = 2  # of a saved frozen model. Version 1 has no dtype
 
 
 class Frozen:
-    """A model's snapshot for inference. See `freeze`."""
+    """A model's snapshot for inference. See `freeze`.
 
-    def __init__(self, model: nn.Module) -> None:
-        """Takes a model in evaluation mode that nothing else holds."""
-        self._model, self._session, self._graphs = patch(model), FrozenSession(model), GraphCache()
+    `dtype` is that of the images it works on and of its results. `precision` is that of its convolutions.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        """Takes a model in evaluation mode that nothing else holds, in float32 if there is a `dtype`."""
+        self._model, self._graphs, self._wanted_dtype = patch(model), GraphCache(), dtype
+        self._session = FrozenSession(model, dtype or torch.float32)
         frozen_sessions.add(self._session)
         for module in model.modules():  # a wrapper that takes no tensor leaves the recording to its children
             vars(module)[entry.SESSION] = self._session
@@ -42,7 +47,8 @@ class Frozen:
         found = registry.last_head(model)
         self._returns_decoded, self._parts = found is not None, None
         if found is not None and (frozen_head := found[0].freeze_head(found[1])) is not None:
-            self._parts = Body(model, *found, self._session), frozen_head
+            may_round = getattr(frozen_head, "takes_16_bit_features", False)
+            self._parts = Body(model, *found, self._session, may_round), frozen_head
         heads: list[Any] = [m for m in model.modules() if hasattr(m, "anchors") and hasattr(m, "nc")]
         self._head: Any = heads[0] if len(heads) == 1 else None
         stride = getattr(self._head or model, "stride", None)
@@ -50,8 +56,16 @@ class Frozen:
         self.nc: Any = getattr(self._head or model, "nc", None)
         self.names = next((module.names for module in model.modules() if hasattr(module, "names")), None)
 
+    @property
+    def precision(self) -> torch.dtype:
+        if self._wanted_dtype is None or self.device.type != "cpu":
+            return self._wanted_dtype or self.dtype
+        return cpu_precision(NMS.select(torch.empty(0, device="cpu")).cpu_conv, self._wanted_dtype)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (_VERSION, self._model)
+        if self._wanted_dtype is None:  # earlier releases can read it
+            return restore, (1, self._model)
+        return restore, (_VERSION, self._model, self._wanted_dtype)
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """What the model returns. For a detector, only the (batch, rows, 5 + nc) predictions."""
@@ -145,25 +159,33 @@ class Frozen:
             raise
 
 
-def restore(version: int, model: nn.Module) -> Frozen:
+def restore(version: int, model: nn.Module, dtype: torch.dtype | None = None, *_: Any) -> Frozen:
     """What loads a saved frozen model. Saved files name this function, so it stays where it is."""
     if version > _VERSION:
         raise ValueError(
             f"this frozen model has format {version}, but this release reads {_VERSION}. Upgrade"
         )
-    return freeze(model)
+    return freeze(model, dtype)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def freeze(model: nn.Module) -> Frozen:
+def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
     """A snapshot of a model for inference, on its device and in its dtype, at any input size.
 
     `frozen(x)` gives what the model gives in evaluation mode; for a detector, its decoded predictions alone.
     `frozen.detect(x, conf_thres=...)` gives the boxes of each image. Later changes to `model` do not reach
     the snapshot, any number of threads may call it at once, and `torch.save` saves it.
+
+    With `dtype=torch.bfloat16` or `torch.float16`, the convolutions run in 16 bits, with no calibration.
+    Images, all other operators and the decoded boxes are then float32. A CPU that has no faster instructions
+    for that dtype computes in float32, and `frozen.precision` says which it is.
     """
+    if dtype is not None and dtype not in PRECISIONS:
+        raise ValueError(f"dtype must be None or one of {', '.join(map(str, PRECISIONS))}, not {dtype!r}")
     modules_of(model)
     snapshot = copy_of(without_wrappers(registry.network_in(model)))
     snapshot.eval()  # an overridden `train` often returns nothing
-    return Frozen(snapshot.requires_grad_(False))
+    if dtype is not None:
+        snapshot.float()
+    return Frozen(snapshot.requires_grad_(False), dtype)

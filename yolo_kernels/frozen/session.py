@@ -3,6 +3,7 @@
 import operator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..capture.session import Session
@@ -24,8 +25,9 @@ class FrozenSession(Session):
     It does not if the model computes a weight on each call, as a pruning mask does, or changes one in place.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, precision: torch.dtype = torch.float32) -> None:
         super().__init__()
+        self.precision = precision
         self.workspaces = WorkspacePool()
         self._own = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._by_stage: dict[PlanStage, _Prepared | None] = {}
@@ -53,7 +55,7 @@ class FrozenSession(Session):
             return None
         key = stage.structure, *map(id, params)
         if key not in self._by_structure:
-            plan = FrozenPlan(stage.plan, [layer.params(values) for layer in stage.layers])
+            plan = FrozenPlan(stage.plan, [layer.params(values) for layer in stage.layers], self.precision)
             self._by_structure.setdefault(key, _Prepared(plan, params, list(map(version_of, params))))
         return self._by_structure[key]
 

@@ -7,6 +7,7 @@ called through `devices.launch`, which appends the stream.
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from .arguments import Normalization, RunningStatistics
@@ -68,6 +69,8 @@ class DetectionKernels(Protocol):
 class CpuConvKernels(LayerKernels, Protocol):
     """The C++ convolutions, and the frozen network and head that are built on them."""
 
+    has_amx: Callable[[], bool]
+    has_fast_products: Callable[[torch.dtype], bool]
     choose_algorithm: Callable[..., int]
     packed_weight_size: Callable[..., int]
     pack_weight: Callable[..., None]

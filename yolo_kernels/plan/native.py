@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..conv.arenas import ALIGNMENT
@@ -34,6 +35,7 @@ class MapView(NamedTuple):
     width: int
     start: int
     stop: int
+    dtype: torch.dtype = torch.float32
 
     def narrow(self, start: int, stop: int) -> "MapView":
         return self._replace(start=self.start + start, stop=self.start + stop)
@@ -69,11 +71,23 @@ class ElementwiseStep(NamedTuple):
 
 
 class NativeBuilder(Pass):
-    """Each step's `emit` adds to `steps`. Convolutions are packed for `images` images at a time."""
+    """Each step's `emit` adds to `steps`. Convolutions are packed for `images` images at a time.
 
-    def __init__(self, bound: BoundPlan, conv: CpuConv, images: int) -> None:
+    Buffers have `dtype` and outputs have `output_dtype`, each the plan's own by default. A convolution takes
+    any mix of dtypes, and other steps get a converted copy.
+    """
+
+    def __init__(
+        self,
+        bound: BoundPlan,
+        conv: CpuConv,
+        images: int,
+        dtype: torch.dtype | None = None,
+        output_dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(bound, bound.tensors)
         self.conv, self.images = conv, images
+        self.dtype, self.output_dtype = dtype or self.schedule.dtype, output_dtype or self.schedule.dtype
         self.steps: list[ConvolutionStep | PoolStep | ElementwiseStep] = []
         self.views: dict[int, MapView] = {}
         self.channels_last: set[int] = set()
@@ -85,7 +99,8 @@ class NativeBuilder(Pass):
         for position, step in enumerate(self.plan.inputs + self.plan.outputs):
             _, _, height, width = self.schedule.shapes[step.outputs[0]]
             channels = sum(self.plan.widths(step.outputs))
-            self._place(step.outputs, MapView(position, 0, channels, height, width, 0, channels))
+            own = self.schedule.dtype if position < len(self.plan.inputs) else self.output_dtype
+            self._place(step.outputs, MapView(position, 0, channels, height, width, 0, channels, own))
         # A tensor that is returned is written straight to its place in the first output that holds it.
         self._returned: dict[int, MapView] = {}
         for step in reversed(self.plan.outputs):
@@ -97,16 +112,19 @@ class NativeBuilder(Pass):
         self.views.update(zip(tensor_ids, whole.split(self.plan.widths(tensor_ids)), strict=True))
         return whole
 
-    def _buffer(self, channels: int, height: int, width: int) -> MapView:
-        self._sizes.append(channels * height * width)
-        return MapView(_NONE, len(self._sizes) - 1, channels, height, width, 0, channels)
+    def _buffer(self, channels: int, height: int, width: int, dtype: torch.dtype) -> MapView:
+        self._sizes.append(math.ceil(channels * height * width * dtype.itemsize / torch.float32.itemsize))
+        return MapView(_NONE, len(self._sizes) - 1, channels, height, width, 0, channels, dtype)
+
+    def _returned_view(self, tensor_ids: Sequence[int]) -> MapView | None:
+        return self._returned.get(tensor_ids[0]) if len(tensor_ids) == 1 else None
 
     def destination(self, tensor_ids: Sequence[int]) -> MapView:
         """Where to write these tensors, side by side."""
-        if len(tensor_ids) == 1 and tensor_ids[0] in self._returned:
-            return self._place(tensor_ids, self._returned[tensor_ids[0]])
         _, _, height, width = self.schedule.shapes[tensor_ids[0]]
-        return self._place(tensor_ids, self._buffer(sum(self.plan.widths(tensor_ids)), height, width))
+        channels = sum(self.plan.widths(tensor_ids))
+        view = self._returned_view(tensor_ids) or self._buffer(channels, height, width, self.dtype)
+        return self._place(tensor_ids, view)
 
     def use(self, view: MapView | None, may_be_planar: bool = False) -> int:
         """The number of a view that the next step reads or writes."""
@@ -126,6 +144,10 @@ class NativeBuilder(Pass):
         norm: Normalization | None = None,
         residual: MapView | None = None,
     ) -> None:
+        if residual is not None and residual.dtype != out.dtype:
+            converted = self._buffer(out.stop - out.start, out.height, out.width, out.dtype)
+            self.elementwise(residual, converted)
+            residual = converted
         self.steps.append(ElementwiseStep(self.use(x), scale, norm, self.use(residual), self.use(out)))
 
     def write(self, sources: Sequence[Source], out: MapView) -> None:
@@ -135,13 +157,13 @@ class NativeBuilder(Pass):
                 self.elementwise(self.views[source.tensor_id], part, source.scale)
 
     def concatenated(self, step: Step) -> MapView:
-        """The step's sources as one view."""
+        """The step's sources as one view, in the dtype of its destination."""
         first, scale = self.views[step.sources[0].tensor_id], step.sources[0].scale
-        if len(step.sources) == scale == 1:
+        dtype = self.output_dtype if self._returned_view(step.outputs) else self.dtype
+        if len(step.sources) == scale == 1 and first.dtype == dtype:
             return first
-        out = self._buffer(
-            sum(own.channels for own in step.sources), scale * first.height, scale * first.width
-        )
+        channels = sum(own.channels for own in step.sources)
+        out = self._buffer(channels, scale * first.height, scale * first.width, dtype)
         self.write(step.sources, out)
         return out
 
@@ -179,6 +201,8 @@ class NativeBuilder(Pass):
         """A grouped convolution as one step for each group, or a depthwise one as one for each output."""
         rows, columns = weight.shape[0] // geometry.groups, weight.shape[1]
         is_depthwise = rows == columns == 1
+        if is_depthwise and len(outputs) == 1:  # it has no smaller parts
+            return False
         if geometry.dilation != (1, 1) or (rows < _LEAST_GROUP_CHANNELS and not is_depthwise):
             return False
         first = 0
@@ -196,7 +220,9 @@ class NativeBuilder(Pass):
                 }
                 result = out.narrow(within.start, within.stop), norm._replace(**vectors)
                 added = residual and residual.narrow(start, stop)
-                self.convolve(own, weight[start:stop], geometry._replace(groups=len(groups)), [result], added)
+                part = geometry._replace(groups=len(groups))
+                if not self.convolve(own, weight[start:stop], part, [result], added):
+                    return False
             first = last
         return True
 

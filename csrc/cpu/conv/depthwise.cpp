@@ -7,10 +7,13 @@
 namespace yk::YK_ISA {
 
 void pack_depthwise(const Tensor& weight, float* packed) {
-  for_each_vector(0, weight.shape[0], [&](int64_t c, int count) {
-    for (int64_t tap = 0; tap < weight.shape[2] * weight.shape[3]; ++tap, packed += kLanes)
-      store(packed, load_strided(weight.as<float>() + c * weight.stride[0] + tap_offset(weight, tap),
-                                 weight.stride[0], count));
+  with_map_type(weight.dtype, [&](auto element) {
+    for_each_vector(0, weight.shape[0], [&](int64_t c, int count) {
+      for (int64_t tap = 0; tap < weight.shape[2] * weight.shape[3]; ++tap, packed += kLanes)
+        store(packed,
+              load_strided(weight.as<decltype(element)>() + c * weight.stride[0] + tap_offset(weight, tap),
+                           weight.stride[0], count));
+    });
   });
 }
 
@@ -20,7 +23,7 @@ void convolve_depthwise(const Input& input, const float* packed, const Geometry&
   const std::array kernel = geometry.kernel, stride = geometry.stride, padding = geometry.padding;
   const int64_t width = output.width, columns = output.columns.size(), taps = kernel[0] * kernel[1];
   const Tensor& x = input.operands[0].x;
-  const bool in_place = input.is_one_plain_map();
+  const bool in_place = input.is_one_plain_map() && x.dtype == Dtype::float32;
   const RowRing ring(kernel[0], in_place ? 0 : input.width, columns);
   const int64_t pixel_step = in_place ? x.stride[3] : ring.pixel_step;
   const int kept_rows = std::max(0, kernel[0] - stride[0]);  // from one output row's window to the next

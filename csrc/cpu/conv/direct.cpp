@@ -7,13 +7,11 @@
 namespace yk::YK_ISA {
 namespace {
 
-using Accumulator = ConvTraits::Accumulator;
-
 constexpr int kBlockRows = 96;
 
 struct Segment {
   const void* rows[kBlockRows];
-  int64_t first, depth;  // in the packed weight's rows
+  int64_t first, depth;  // in the packed weight's rows, each of which takes Traits::kDepth inputs
 };
 
 // The micro-kernel takes whole groups of rows. Spare rows repeat the last one, and their sums are dropped.
@@ -32,42 +30,41 @@ struct Block {
 // The sums of an upsampled operand are taken once per *cell*, the four pixels that share its values.
 struct Cells {
   Block block;
-  Accumulator sums[kBlockRows / 4][kPanelColumns];
+  Vector sums[kBlockRows / 4][kPanelColumns];
 };
 
-template <int Columns>
-YK_INLINE void sum_group(Accumulator (&sums)[kPanelRows][Columns], const Block& block, int first,
+template <class Traits, int Columns>
+YK_INLINE void sum_group(Vector (&sums)[kPanelRows][Columns], const Block& block, int first,
                          const float* weights, Prefetcher& prefetcher) {
   for (const Segment* segment = block.segments; segment < block.segments + block.segment_count; ++segment)
-    accumulate<ConvTraits>(sums, segment->rows + first,
-                           offset_by(weights, segment->first * Columns * sizeof(ConvTraits::Weights)),
-                           segment->depth, prefetcher);
+    accumulate<Traits>(sums, segment->rows + first,
+                       offset_by(weights, segment->first * Columns * sizeof(typename Traits::Weights)),
+                       segment->depth, prefetcher);
 }
 
-template <int Columns>
+template <class Traits, int Columns>
 __attribute__((noinline)) void multiply_panel(const Block& block, Cells& cells, const float* weights,
                                               Prefetcher& shared_prefetcher, const Column* columns) {
   constexpr int kSums = kPanelRows * Columns;
   Prefetcher prefetcher = shared_prefetcher;  // a copy stays in registers
   for (int first = 0; first < cells.block.rows; first += kPanelRows) {
-    Accumulator sums[kPanelRows][Columns] = {};
-    sum_group(sums, cells.block, first, weights, prefetcher);
+    Vector sums[kPanelRows][Columns] = {};
+    sum_group<Traits>(sums, cells.block, first, weights, prefetcher);
     unrolled<kSums>([&](int i) YK_LAMBDA {
       cells.sums[first + i / Columns][i % Columns] = sums[i / Columns][i % Columns];
     });
   }
   for (int first = 0; first < block.rows; first += kPanelRows) {
-    Accumulator sums[kPanelRows][Columns] = {};
+    Vector sums[kPanelRows][Columns] = {};
     if (cells.block.rows) {
       unrolled<kSums>([&](int i) YK_LAMBDA {
         sums[i / Columns][i % Columns] = cells.sums[(first + i / Columns) / 4][i % Columns];
       });
     }
-    sum_group(sums, block, first, weights, prefetcher);
+    sum_group<Traits>(sums, block, first, weights, prefetcher);
     Vector finished[Columns][kPanelRows];
-    unrolled<kSums>([&](int i) YK_LAMBDA {
-      finished[i % Columns][i / Columns] = ConvTraits::to_float(sums[i / Columns][i % Columns]);
-    });
+    unrolled<kSums>([&](int i)
+                        YK_LAMBDA { finished[i % Columns][i / Columns] = sums[i / Columns][i % Columns]; });
     const int rows = std::min(kPanelRows, block.rows - first);
 #pragma GCC unroll 1
     for (int column = 0; column < Columns; ++column) {
@@ -79,46 +76,62 @@ __attribute__((noinline)) void multiply_panel(const Block& block, Cells& cells, 
   shared_prefetcher = prefetcher;
 }
 
+template <class Traits>
 class DirectConvolution {
+  using Element = typename Traits::Input;
+
  public:
   DirectConvolution(const Input& input, const float* packed, const Geometry& geometry, const Output& output)
       : input_(input),
         output_(output),
         geometry_(geometry),
         packed_(packed),
-        depth_(input.channels * geometry.kernel[0] * geometry.kernel[1]) {}
+        channels_(ceil_div(input.channels, Traits::kDepth) * Traits::kDepth),
+        depth_(channels_ / Traits::kDepth * geometry.kernel[0] * geometry.kernel[1]) {}
 
   void run() const {
     int largest_scale = 1;
-    for (const Operand& operand : input_.operands) largest_scale = std::max(largest_scale, operand.scale);
-    const bool in_place = geometry_.is_pointwise() && input_.has_whole_pixels() && largest_scale <= 2;
+    bool has_whole_steps = true, needs_copies = false;
+    for (const Operand& operand : input_.operands) {
+      largest_scale = std::max(largest_scale, operand.scale);
+      has_whole_steps &= operand.x.shape[1] % Traits::kDepth == 0;
+      needs_copies |= !is_ready(operand);
+    }
+    const bool in_place =
+        geometry_.is_pointwise() && input_.has_whole_pixels() && largest_scale <= 2 && has_whole_steps;
     const int cell_pixels = in_place ? largest_scale * largest_scale : 1;
     const int64_t segments = in_place ? input_.operands.size() : geometry_.kernel[0];
     const int64_t table = whole_vectors(segments * sizeof(Segment) / sizeof(float));
     const int64_t copies = kBlockRows * geometry_.kernel[0] *
-                           std::max(geometry_.kernel[1], geometry_.stride[1]) * input_.channels;
+                           std::max(geometry_.kernel[1], geometry_.stride[1]) * channels_ * sizeof(Element) /
+                           sizeof(float);
     const Tiling tiling(output_, geometry_, in_place ? largest_scale : 1);
     const Work work{tiling.count,
                     output_.panels.parts,
                     depth_ * cell_pixels,
                     kBlockRows / cell_pixels,
-                    table + (in_place && input_.is_in_place() ? 0 : copies),
+                    table + (in_place && !needs_copies ? 0 : copies),
                     0.05};
     for_each_block(output_, tiling, work, [&](const Task& task) {
       Block block{new (task.scratch) Segment[segments]};
       Cells cells;
+      Element* const copies = reinterpret_cast<Element*>(task.scratch + table);
       if (in_place) {
-        point_at_operands(task, largest_scale, task.scratch + table, block, cells.block);
+        point_at_operands(task, largest_scale, copies, block, cells.block);
       } else {
-        copy_windows(tiling, task, task.scratch + table, block);
+        copy_windows(tiling, task, copies, block);
       }
       multiply(tiling, task, block, cells);
     });
   }
 
  private:
-  // A task's rows are cells of `side` x `side` pixels. Operands with a `norm` are activated into `copies`.
-  void point_at_operands(const Task& task, int side, float* copies, Block& block, Block& cells) const {
+  static bool is_ready(const Operand& operand) {
+    return !operand.norm && operand.x.dtype == Traits::kPrecision;
+  }
+
+  // A task's rows are cells of `side` x `side` pixels. Operands that are not ready go through `copies`.
+  void point_at_operands(const Task& task, int side, Element* copies, Block& block, Block& cells) const {
     block.rows = task.rows * side * side;
     if (side == 1) {
       for (int row = 0; row < block.rows; ++row) block.pixels[row] = task.first_row + row;
@@ -135,33 +148,37 @@ class DirectConvolution {
     int64_t first = 0;
     for (size_t index = 0; index < input_.operands.size(); ++index) {
       const Operand& operand = input_.operands[index];
-      const FeatureMap<float> map(operand.x, true);
+      const MapLayout<int64_t> map(operand.x, true);
+      const int64_t pixel_bytes = map.pixel_step * operand.x.element_bytes();
       Block& owner = operand.scale == 1 ? block : cells;
       Segment& segment = operand.scale == 1 ? block.segments[block.segment_count] : *--cells.segments;
       ++owner.segment_count;
       for (int row = 0; row < owner.rows; ++row)
-        segment.rows[row] = map.data + owner.pixels[row] * map.pixel_step;
-      if (operand.norm) {
+        segment.rows[row] = offset_by(operand.x.data, owner.pixels[row] * pixel_bytes);
+      if (!is_ready(operand)) {
         const int run =
             side == 1 || operand.scale > 1 ? owner.rows : side;  // of pixels that lie side by side
-        for (int row = 0; row < owner.rows; row += run)
-          input_.activate_run(index, static_cast<const float*>(segment.rows[row]), map.pixel_step, run,
-                              copies + row * map.channels, map.channels);
+        with_map_type(operand.x.dtype, [&](auto element) {
+          for (int row = 0; row < owner.rows; row += run)
+            input_.activate_run(index, static_cast<const decltype(element)*>(segment.rows[row]),
+                                map.pixel_step, run, copies + row * map.channels, map.channels);
+        });
         for (int row = 0; row < owner.rows; ++row, copies += map.channels) segment.rows[row] = copies;
       }
       segment.first = first;
-      first += segment.depth = map.channels;
+      first += segment.depth = map.channels / Traits::kDepth;
       fill_last_group(&segment, 1, owner.rows);
     }
   }
 
   // Neighbouring output pixels have overlapping windows, so each row of them reads from one copy.
-  void copy_windows(const Tiling& tiling, const Task& task, float* copies, Block& block) const {
+  void copy_windows(const Tiling& tiling, const Task& task, Element* copies, Block& block) const {
     const std::array kernel = geometry_.kernel, stride = geometry_.stride;
-    const int64_t channels = input_.channels;
+    const int64_t channels = channels_, row_depth = depth_ / kernel[0];
     tiling.for_each_strip(task.first_row, task.rows, task.rows, [&](const Region& pixels, int64_t count) {
       const Region region = tiling.input_of(pixels);
-      const Window<float> window{copies, region.width * channels, channels};
+      const Window<Element> window{copies, region.width * channels, channels};
+      if (channels > input_.channels) memset(copies, 0, kernel[0] * window.row_step * sizeof(Element));
       input_.copy(region, window);
       copies = window.at(kernel[0], 0);
       for (int64_t i = 0; i < count; ++i, ++block.rows) {
@@ -171,8 +188,8 @@ class DirectConvolution {
     });
     block.segment_count = kernel[0];
     for (int y = 0; y < kernel[0]; ++y) {
-      block.segments[y].depth = kernel[1] * channels;
-      block.segments[y].first = y * kernel[1] * channels;
+      block.segments[y].depth = row_depth;
+      block.segments[y].first = y * row_depth;
     }
     fill_last_group(block.segments, kernel[0], block.rows);
   }
@@ -192,8 +209,8 @@ class DirectConvolution {
       prefetcher.fetch_weights(weights_of(next), panels.size(next) * kLanes * depth_,
                                ceil_div(depth, step_depth(panels.size(panel))));
       with_constant<kPanelColumns>(panels.size(panel), [&](auto kColumns) {
-        multiply_panel<kColumns>(block, cells, weights_of(panel), prefetcher,
-                                 &output_.columns[panels.begin(panel)]);
+        multiply_panel<Traits, kColumns>(block, cells, weights_of(panel), prefetcher,
+                                         &output_.columns[panels.begin(panel)]);
       });
     }
   }
@@ -202,14 +219,18 @@ class DirectConvolution {
   const Output& output_;
   const Geometry geometry_;
   const float* const packed_;
+  const int64_t channels_;  // with zeros that fill the last multiply-add
   const int64_t depth_;
 };
 
 }  // namespace
 
-void convolve_direct(const Input& input, const float* packed, const Geometry& geometry,
+void convolve_direct(const Input& input, const float* packed, const Geometry& geometry, Strategy strategy,
                      const Output& output) {
-  DirectConvolution(input, packed, geometry, output).run();
+  with_traits(strategy, [&](auto traits) {
+    if constexpr (traits.kSuitsDirect)
+      DirectConvolution<decltype(traits)>(input, packed, geometry, output).run();
+  });
 }
 
 }  // namespace yk::YK_ISA

@@ -19,28 +19,40 @@ inline EvenSplit panels_of(const GroupWidths& widths) {
 // Up to a register of one result's channels. Pixels are numbered through the whole batch.
 struct Column {
   FoldedAffine affine;
-  float* out;
-  const float* residual;
+  void* out;
+  const void* residual;
   int64_t out_step, residual_step;
+  Dtype dtype, residual_dtype;  // the same, if there is no residual
   int channels;
   Activation activation;
 
-  // Calls body(finish), where finish(pixel, sum) completes and stores one register. Whole columns with SiLU
-  // or no activation get a copy of the body that does not branch on either.
+  // Calls body(finish), where finish(pixel, sum) completes and stores one register. Whole columns of one
+  // dtype with SiLU or no activation get a copy of the body that branches on none of these.
   template <class Body>
   YK_INLINE void write(Body body) const {
-    auto with = [&, self = *this](Activation activation, int count) YK_LAMBDA {
+    auto with = [&, self = *this](Activation activation, int count, Dtype dtype,
+                                  Dtype residual_dtype) YK_LAMBDA {
       body([&](int64_t pixel, Vector sum) YK_LAMBDA {
         Vector y = self.affine.forward(activation, sum);
-        if (self.residual) y += load(self.residual + pixel * self.residual_step, count);
-        store(self.out + pixel * self.out_step, y, count);
+        if (self.residual) {
+          with_map_type(residual_dtype, [&](auto element) YK_LAMBDA {
+            y += load(static_cast<const decltype(element)*>(self.residual) + pixel * self.residual_step,
+                      count);
+          });
+        }
+        with_map_type(dtype, [&](auto element) YK_LAMBDA {
+          store_map(static_cast<decltype(element)*>(self.out) + pixel * self.out_step, y, count);
+        });
       });
     };
-    if (channels == kLanes && activation.kind == ActivationKind::silu)
-      return with({ActivationKind::silu, 0}, kLanes);
-    if (channels == kLanes && activation.kind == ActivationKind::none)
-      return with({ActivationKind::none, 0}, kLanes);
-    with(activation, channels);
+    auto with_whole = [&](ActivationKind kind) YK_LAMBDA {
+      dtype == Dtype::float32 ? with({kind, 0}, kLanes, Dtype::float32, Dtype::float32)
+                              : with({kind, 0}, kLanes, Dtype::bfloat16, Dtype::bfloat16);
+    };
+    const bool is_usual = channels == kLanes && dtype == residual_dtype;
+    if (is_usual && activation.kind == ActivationKind::silu) return with_whole(ActivationKind::silu);
+    if (is_usual && activation.kind == ActivationKind::none) return with_whole(ActivationKind::none);
+    with(activation, channels, dtype, residual_dtype);
   }
 };
 
@@ -58,16 +70,17 @@ struct Output {
         images(results[0].out.shape[0]),
         height(results[0].out.shape[2]),
         width(results[0].out.shape[3]) {
-    for (const Result& result : results) {
-      const FeatureMap<float> out(result.out, true), residual(result.residual, true);
-      const Normalization& norm = result.norm;
-      for (int64_t first = 0; first < out.channels; first += kLanes) {
-        const int count = std::min<int64_t>(kLanes, out.channels - first);
+    for (const auto& [out, norm, residual] : results) {
+      const MapLayout<int64_t> layout(out, true), residual_layout(residual, true);
+      for (int64_t first = 0; first < layout.channels; first += kLanes) {
+        const int count = std::min<int64_t>(kLanes, layout.channels - first);
         columns.push_back({{norm, first, count},
-                           out.data + first,
-                           residual.data ? residual.data + first : nullptr,
-                           out.pixel_step,
-                           residual.pixel_step,
+                           out.as<char>() + first * out.element_bytes(),
+                           residual ? residual.as<char>() + first * residual.element_bytes() : nullptr,
+                           layout.pixel_step,
+                           residual_layout.pixel_step,
+                           out.dtype,
+                           residual ? residual.dtype : out.dtype,
                            count,
                            norm.nonlinearity()});
       }

@@ -2,6 +2,7 @@
 // never a timing, so that results are reproducible.
 #include "cpu/conv/algorithms.h"
 #include "cpu/conv/depthwise.h"
+#include "cpu/conv/fixed_point.h"
 #include "cpu/conv/winograd.h"
 
 namespace yk::YK_ISA {
@@ -11,6 +12,7 @@ namespace {
 constexpr double kFetchCost = 1.2 * kLanes;  // of weights from memory, which partly overlaps the arithmetic
 constexpr double kPackCost = 1.0 * kLanes;
 constexpr double kTransformCost = 6;  // per point of a window, or per product
+constexpr double kScalingCost = 3;    // per point, to make it a fixed-point number
 
 bool suits(Algorithm algorithm, const Geometry& geometry, int64_t inputs) {
   if (algorithm == Algorithm::strided_tiles_of_4) return geometry.is_square(3, 2);
@@ -21,39 +23,54 @@ bool suits(Algorithm algorithm, const Geometry& geometry, int64_t inputs) {
 
 }  // namespace
 
-Algorithm choose_algorithm(const Tensor& weight, const Geometry& geometry, const std::array<int64_t, 3>& size,
-                           bool is_packed_once) {
+Strategy choose_algorithm(const Tensor& weight, const Geometry& geometry, const std::array<int64_t, 3>& size,
+                          bool is_packed_once, Dtype precision) {
   if (geometry.is_depthwise()) {
     check_depthwise(weight, geometry);
     return Algorithm::depthwise;
   }
   const double inputs = weight.shape[1], columns = ceil_div(weight.shape[0], kLanes);
-  auto product_cost = [&](double multiplications, double filters) {
-    return inputs * columns *
-           (std::hypot(multiplications, filters * kFetchCost) + (is_packed_once ? 0 : filters * kPackCost));
-  };
-  const double taps = weight.shape[2] * weight.shape[3];
-  Algorithm best = Algorithm::direct;
-  double least = product_cost(taps * size[0] * size[1] * size[2], taps);
-  for (const Algorithm algorithm : {Algorithm::tiles_of_2, Algorithm::tiles_of_4,
-                                    Algorithm::strided_tiles_of_4, Algorithm::folded_tiles_of_4}) {
-    if (!suits(algorithm, geometry, inputs)) continue;
-    with_winograd(algorithm, [&](auto method) {
-      const double tiles = size[0] * ceil_div(size[1], method.kTile) * ceil_div(size[2], method.kTile);
-      const int phases = method.kFold * method.kFold;
-      const double transformed =
-          method.kPoints * ceil_div(inputs * phases, kLanes) + method.kProducts * columns;
-      const double cost = product_cost(tiles * method.kPoints * phases, method.kFilters * phases) +
-                          tiles * transformed * kTransformCost;
-      if (cost < least) best = algorithm, least = cost;
-    });
-  }
+  Strategy best;
+  double least = INFINITY;
+  for_each_traits([&](auto traits) {
+    using Traits = decltype(traits);
+    if (Traits::kPrecision != Dtype::float32 && Traits::kPrecision != precision) return;
+    // Finding the scales takes several passes over the weight.
+    if (Traits::kIsFixedPoint && (!is_packed_once || inputs > kMostFixedPointChannels)) return;
+    auto offer = [&](Algorithm algorithm, double multiplications, double filters, double transforms) {
+      const double packing = is_packed_once ? 0 : filters * kPackCost;
+      const double cost = ceil_div(inputs, Traits::kDepth) * columns *
+                              (std::hypot(multiplications, filters * kFetchCost) + packing) +
+                          transforms;
+      if (cost < least) best = {algorithm, Traits::kFactors}, least = cost;
+    };
+    const double taps = weight.shape[2] * weight.shape[3];
+    if (Traits::kSuitsDirect) offer(Algorithm::direct, taps * size[0] * size[1] * size[2], taps, 0);
+    for (const Algorithm algorithm : {Algorithm::tiles_of_2, Algorithm::tiles_of_4,
+                                      Algorithm::strided_tiles_of_4, Algorithm::folded_tiles_of_4}) {
+      if (!suits(algorithm, geometry, inputs)) continue;
+      with_winograd<Traits>(algorithm, [&](auto method) {
+        const double tiles = size[0] * ceil_div(size[1], method.kTile) * ceil_div(size[2], method.kTile);
+        const int phases = method.kFold * method.kFold;
+        const double points = method.kPoints * ceil_div(inputs * phases, kLanes);
+        offer(algorithm, tiles * method.kPoints * phases, method.kFilters * phases,
+              tiles * ((points + method.kProducts * columns) * kTransformCost +
+                       Traits::kIsFixedPoint * points * kScalingCost));
+      });
+    }
+  });
   return best;
 }
 
+bool has_fast_products(Dtype precision) {
+  bool is_found = false;
+  for_each_traits([&](auto traits) { is_found |= traits.kPrecision == precision && traits.kDepth > 1; });
+  return is_found;
+}
+
 void convolve(const std::vector<Operand>& operands, const Tensor& packed, const Geometry& geometry,
-              Algorithm algorithm, const std::vector<Result>& results) {
-  convolve_by(algorithm, Input(operands), packed.as<float>(), geometry, Output(results));
+              Strategy strategy, const std::vector<Result>& results) {
+  convolve_by(strategy, Input(operands), packed.as<float>(), geometry, Output(results));
 }
 
 }  // namespace yk::YK_ISA

@@ -64,17 +64,20 @@ class CacheLines {
     const int64_t left = std::max<int64_t>(0, region.left),
                   width = std::min(map.shape[3], region.left + region.width) - left;
     if (channels <= 0 || width <= 0) return;
-    int64_t floats = channels, step = map.stride[3], runs = width;
-    if (map.stride[1] != 1) floats = width, step = map.stride[1], runs = channels;
-    if (floats == step) floats *= std::exchange(runs, 1);
+    const int64_t bytes = map.element_bytes();
+    int64_t length = channels, step = map.stride[3], runs = width;
+    if (map.stride[1] != 1) length = width, step = map.stride[1], runs = channels;
+    if (length == step) length *= std::exchange(runs, 1);
     Addresses offsets;
     for (int i = 0; i < kAddresses; ++i) offsets[i] = i * kLine;
     int64_t count = count_;
     for (int64_t y = top; y < bottom; ++y) {
-      const float* const row = window_of(map, region.image).at(y, left) + first_channel * map.stride[1];
+      const char* const row =
+          map.as<char>() + bytes * (region.image * map.stride[0] + first_channel * map.stride[1] +
+                                    y * map.stride[2] + left * map.stride[3]);
       for (int64_t run = 0; run < runs && count < kCapacity; ++run) {
-        const int64_t end = std::min(kCapacity, count + ceil_div(floats * sizeof(float), kLine));
-        Addresses addresses = reinterpret_cast<uintptr_t>(row + run * step) + offsets;
+        const int64_t end = std::min(kCapacity, count + ceil_div(length * bytes, kLine));
+        Addresses addresses = reinterpret_cast<uintptr_t>(row + run * step * bytes) + offsets;
         for (int64_t i = count; i < end; i += kAddresses, addresses += kAddresses * kLine)
           memcpy(lines_ + i, &addresses, sizeof addresses);
         count = end;

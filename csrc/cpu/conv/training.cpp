@@ -24,7 +24,8 @@ void convolve_with_stats(const std::vector<Operand>& operands, const Tensor& wei
                          const Tensor& out, const std::vector<OutputGroup>& groups) {
   const Input input(operands);
   const Algorithm algorithm =
-      choose_algorithm(weight, geometry, {out.shape[0], out.shape[2], out.shape[3]}, false);
+      choose_algorithm(weight, geometry, {out.shape[0], out.shape[2], out.shape[3]}, false, Dtype::float32)
+          .algorithm;
   const int64_t outputs = weight.shape[0], columns = ceil_div(outputs, kLanes);
   const int64_t column_size = packed_weight_size(weight, {1}, algorithm) / kLanes;
   const int64_t piece_columns =

@@ -69,7 +69,9 @@ struct Interpolation {
 
 // At stride 2, the outer taps are a two-tap filter on the window's even values. The middle tap needs no
 // transform, but its odd values get the inverse of `output`, so that they can join the same products.
-template <int Tile, int Stride>
+//
+// A *balanced* scheme has filters of like size, so that they can share one fixed-point scale.
+template <int Tile, int Stride, bool IsBalanced>
 struct Scheme {
   static constexpr int kTile = Tile, kStride = Stride, kWindow = (Tile - 1) * Stride + 3;
   static constexpr int kTaps = Stride == 1 ? 3 : 2, kProducts = Tile + kTaps - 1, kFilters = Tile + 2;
@@ -97,13 +99,27 @@ struct Scheme {
         filter_of[kProducts + i] = kProducts;
       }
     }
+    for (int i = 0; IsBalanced && i < kProducts; ++i) {
+      double largest = 0;
+      for (const double factor : filter.at[i]) largest = std::max({largest, factor, -factor});
+      divide_product(i, largest);
+    }
+  }
+
+  // Divides every term of a product, and lets `output` undo that.
+  constexpr void divide_product(int i, double divisor) {
+    for (double& factor : filter.at[i]) factor /= divisor;
+    for (int point = kProducts; point < kWindow; ++point) {
+      for (double& factor : input.at[point]) factor /= product_of[point] == i ? divisor : 1;
+    }
+    for (int k = 0; k < Tile; ++k) output.at[k][i] *= divisor;
   }
 };
 
 // A scheme on both axes. Points, filters and products are numbered row by row.
-template <int Tile, int Stride, int Fold = 1>
+template <int Tile, int Stride, int Fold = 1, bool IsBalanced = false>
 struct Winograd {
-  using Axis = Scheme<Tile, Stride>;
+  using Axis = Scheme<Tile, Stride, IsBalanced>;
   static constexpr Axis kAxis{};
   static constexpr auto kInput = kAxis.input;
   static constexpr auto kFilter = kAxis.filter;
@@ -141,13 +157,17 @@ struct Winograd {
   static constexpr Schedule kSchedule{};
 };
 
-// Calls body(Winograd<...>{}) if the algorithm is one of Winograd's.
-template <class Body>
+// Calls body(Winograd<...>{}) if the algorithm is one of Winograd's, and these traits suit it.
+template <class Traits, class Body>
 void with_winograd(Algorithm algorithm, Body body) {
-  if (algorithm == Algorithm::tiles_of_2) body(Winograd<2, 1>{});
-  if (algorithm == Algorithm::tiles_of_4) body(Winograd<4, 1>{});
-  if (algorithm == Algorithm::strided_tiles_of_4) body(Winograd<4, 2>{});
-  if (algorithm == Algorithm::folded_tiles_of_4) body(Winograd<4, 1, 2>{});
+  if constexpr (Traits::kSuitsWinograd) {
+    if (algorithm == Algorithm::tiles_of_2) body(Winograd<2, 1, 1, Traits::kIsFixedPoint>{});
+    if (algorithm == Algorithm::tiles_of_4) body(Winograd<4, 1, 1, Traits::kIsFixedPoint>{});
+    if (algorithm == Algorithm::strided_tiles_of_4) body(Winograd<4, 2, 1, Traits::kIsFixedPoint>{});
+    if constexpr (Traits::kDepth == 1) {  // an image has too few channels to repay narrower factors
+      if (algorithm == Algorithm::folded_tiles_of_4) body(Winograd<4, 1, 2>{});
+    }
+  }
 }
 
 // The dot product of one row of the matrix and the values, with no work for zeros. A `Sign` of 1 keeps only

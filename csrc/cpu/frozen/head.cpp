@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cpu/activation.h"
+#include "cpu/layout.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "kernels.h"
@@ -13,12 +14,12 @@ namespace {
 constexpr int kTaskRows = 800;
 
 // Some pixels, as a map that is one row high.
-Tensor pixels_at(float* data, int64_t count, int64_t channels, int64_t step) {
-  return {data, Dtype::float32, 4, {1, channels, 1, count}, {count * step, 1, count * step, step}};
+Tensor pixels_at(void* data, int64_t count, int64_t channels, Dtype dtype = Dtype::float32) {
+  return {data, dtype, 4, {1, channels, 1, count}, {count * channels, 1, count * channels, channels}};
 }
 
 void apply(const Linear& linear, const Tensor& features, const Tensor& out) {
-  convolve({{features, {}, 1}}, linear.packed, {{1, 1}, {1, 1}, {0, 0}}, Algorithm::direct,
+  convolve({{features, {}, 1}}, linear.packed, {{1, 1}, {1, 1}, {0, 0}}, linear.algorithm,
            {{out, {{}, linear.bias}}});
 }
 
@@ -52,15 +53,17 @@ void predict_rows(const Predictions& layout, int index, const FrozenLevel& head,
                   float* to) {
   const Level& level = layout.at[index];
   const int64_t inputs = head.features.shape[1], channels = layout.channels;
-  float* const image = head.features.as<float>() + task.image * head.features.stride[0];
+  const int64_t bytes = inputs * head.features.element_bytes();  // of a cell
+  char* const image = narrowed(head.features, 0, task.image, 1).as<char>();
   auto cell = [&](int i) { return (task.rows ? task.rows[i] : task.first + i) - level.row(task.anchor, 0); };
 
-  std::unique_ptr<float[]> gathered(task.rows ? new float[task.count * inputs] : nullptr);
+  std::unique_ptr<char[]> gathered(task.rows ? new char[task.count * bytes] : nullptr);
   for (int i = 0; task.rows && i < task.count; ++i)
-    std::copy_n(image + cell(i) * inputs, inputs, &gathered[i * inputs]);
+    std::copy_n(image + cell(i) * bytes, bytes, &gathered[i * bytes]);
   apply(head.anchors[task.anchor],
-        pixels_at(task.rows ? gathered.get() : image + cell(0) * inputs, task.count, inputs, inputs),
-        pixels_at(to, task.count, channels, channels));
+        pixels_at(task.rows ? gathered.get() : image + cell(0) * bytes, task.count, inputs,
+                  head.features.dtype),
+        pixels_at(to, task.count, channels));
 
   for_each_vector(0, task.count, [&](int64_t first, int count) {
     float* const rows = to + first * channels;
@@ -89,8 +92,8 @@ void screen(const FrozenHead& head, float threshold, const Tensor& rows, const T
                     inputs = features.shape[1];
       objectness.resize(cells * anchors);
       apply(head.levels[index].objectness,
-            pixels_at(features.as<float>() + image * features.stride[0], cells, inputs, inputs),
-            pixels_at(objectness.data(), cells, anchors, anchors));
+            pixels_at(narrowed(features, 0, image, 1).data, cells, inputs, features.dtype),
+            pixels_at(objectness.data(), cells, anchors));
       take_sigmoids(objectness.data(), cells * anchors);
       for (int anchor = 0, row = layout.at[index].first_row; anchor < anchors; ++anchor) {
         for (int cell = 0; cell < cells; ++cell, ++row) {

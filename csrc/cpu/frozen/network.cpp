@@ -11,14 +11,17 @@
 namespace yk::YK_ISA {
 namespace {
 
-// Upsamples an operand in any layout into a channels-last map.
+// Upsamples an operand in any layout and dtype into a channels-last map.
 void copy(const Operand& operand, const Tensor& out) {
   const std::vector<Operand> operands{operand};
   const Input input(operands);
   parallel_for(out.shape[0] * input.height, threads_for(out.elements()), [&](int64_t row) {
     const int64_t image = row / input.height, y = row % input.height;
-    const Window<float> to = window_of(out, image);
-    input.copy({image, y, 0, 1, input.width}, {to.at(y, 0), to.row_step, to.pixel_step});
+    with_map_type(out.dtype, [&](auto element) {
+      auto to = window_of<decltype(element)>(out, image);
+      to.data = to.at(y, 0);
+      input.copy({image, y, 0, 1, input.width}, to);
+    });
   });
 }
 
@@ -31,10 +34,10 @@ struct Pass {
 
   Tensor map(int number) const {
     if (number < 0) return {};
-    const auto [tensor, offset, channels, height, width, start, stop] = network.maps[number];
+    const auto [tensor, offset, channels, height, width, start, stop, dtype] = network.maps[number];
     const Tensor whole = tensor >= 0 ? narrowed(tensors[tensor], 0, first_image, images)
                                      : Tensor{workspace + offset * images,
-                                              Dtype::float32,
+                                              dtype,
                                               4,
                                               {images, channels, height, width},
                                               {height * width * channels, 1, width * channels, channels}};
@@ -57,7 +60,7 @@ struct Pass {
   void operator()(const ElementwiseStep& step) const {
     Tensor source = map(step.source);
     const Tensor out = map(step.output), residual = map(step.residual);
-    if (step.scale > 1 || !is_channels_last(source)) {
+    if (step.scale > 1 || source.dtype != out.dtype || !is_channels_last(source)) {
       copy({source, {}, step.scale}, out);
       if (!step.norm && !residual) return;
       source = out;

@@ -1,3 +1,11 @@
 #include "cpu/gemm/gemm.h"
 
-template struct yk::YK_ISA::Gemm<yk::YK_ISA::Float32Traits>;
+namespace yk::YK_ISA {
+
+template struct Gemm<Float32Traits>;
+#ifdef __AVX512F__
+template struct Gemm<BFloat16Traits>;
+template struct Gemm<Int16Traits>;
+#endif
+
+}  // namespace yk::YK_ISA

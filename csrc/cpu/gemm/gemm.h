@@ -72,6 +72,11 @@ void Gemm<Traits>::run(float* out, int64_t out_step, Prefetcher& prefetcher) con
   multiply(height, taller * (height + 1), tiles - taller);
 }
 
-extern template struct Gemm<Float32Traits>;  // compiled once, in gemm.cpp
+// These are compiled once, in gemm.cpp.
+extern template struct Gemm<Float32Traits>;
+#ifdef __AVX512F__
+extern template struct Gemm<BFloat16Traits>;
+extern template struct Gemm<Int16Traits>;
+#endif
 
 }  // namespace yk::YK_ISA

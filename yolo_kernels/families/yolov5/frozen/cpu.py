@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ....conv import operands
 from ....conv.arenas import OutputPool
-from ....conv.cpu import DIRECT, pack
+from ....conv.cpu import pack
+from ....kernels.convolver import POINTWISE
 from ....kernels.interfaces import CpuConvKernels
 from ....ops.decode import check_size
 from ....ops.nms import OP as NMS
@@ -24,6 +25,7 @@ class Linear(NamedTuple):
 
     packed: Tensor
     bias: Tensor
+    algorithm: int
 
 
 class Level(NamedTuple):
@@ -46,13 +48,14 @@ class CpuHead:
         self._weights, self._biases = params.weights, params.biases
         self._anchors, self._strides, self._classic = params.anchors, params.strides, params.classic
         self._channels = len(self._biases[0]) // self._anchors.shape[1]
-        self._linears: dict[CpuConvKernels, list[tuple[list[Linear], Linear]]] = {}
+        self._linears: dict[tuple[CpuConvKernels, torch.dtype], list[tuple[list[Linear], Linear]]] = {}
         self._results = OutputPool()
 
     def __call__(self, features: Sequence[Tensor], threshold: float | None = None) -> Tensor | None:
         """The decoded rows, or None if the kernels cannot make them.
 
-        With a `threshold`, only the rows whose objectness is above it, in order, and then zeros.
+        With a `threshold`, only the rows whose objectness is above it, in order, and then zeros. bfloat16
+        features are multiplied in that precision, and the logits are float32 all the same.
         """
         kernels = NMS.select(features[0]).cpu_conv
         if kernels is None or not self._fits(features):
@@ -60,13 +63,11 @@ class CpuHead:
         images = len(features[0])
         rows = self._anchors.shape[1] * sum(x.shape[2] * x.shape[3] for x in features)
         check_size(rows, self._channels)
-        if kernels not in self._linears:
-            self._linears[kernels] = [
-                self._split(kernels, *own) for own in zip(self._weights, self._biases, strict=True)
+        if (key := (kernels, features[0].dtype)) not in self._linears:
+            self._linears[key] = [
+                self._split(*key, *own) for own in zip(self._weights, self._biases, strict=True)
             ]
-        levels = [
-            Level(operands.dense(x), *own) for x, own in zip(features, self._linears[kernels], strict=True)
-        ]
+        levels = [Level(operands.dense(x), *own) for x, own in zip(features, self._linears[key], strict=True)]
         head, passed, counts = Head(levels, self._anchors, readable(self._strides), self._classic), None, None
         if threshold is not None:
             passed = features[0].new_empty((images, rows), dtype=torch.int32)
@@ -82,17 +83,23 @@ class CpuHead:
         return len(features) == len(self._weights) and all(
             not is_traced(x)
             and x.is_cpu
-            and x.dtype == weight.dtype == self._anchors.dtype == torch.float32
+            and x.dtype in (torch.float32, torch.bfloat16)
+            and weight.dtype == self._anchors.dtype == torch.float32
             and x.dim() == 4
             and x.numel() > 0
             and x.shape[:2] == (len(features[0]), weight.shape[1])
             for x, weight in zip(features, self._weights, strict=True)
         )
 
-    def _split(self, kernels: CpuConvKernels, weight: Tensor, bias: Tensor) -> tuple[list[Linear], Linear]:
+    def _split(
+        self, kernels: CpuConvKernels, precision: torch.dtype, weight: Tensor, bias: Tensor
+    ) -> tuple[list[Linear], Linear]:
         def linear(outputs: slice) -> Linear:
             part = weight[outputs]
-            return Linear(pack(kernels, part, [len(part)], DIRECT).values, bias[outputs].contiguous())
+            algorithm = kernels.choose_algorithm(part, POINTWISE, (1, 1, 1), True, precision)
+            return Linear(
+                pack(kernels, part, [len(part)], algorithm).values, bias[outputs].contiguous(), algorithm
+            )
 
         step = self._channels
         by_anchor = [linear(slice(first, first + step)) for first in range(0, len(bias), step)]

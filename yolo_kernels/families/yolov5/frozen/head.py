@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,7 +20,10 @@ _LOGIT_ALIGNMENT = 8  # channels: the usual 255 would rule out wide loads and st
 
 
 class FrozenDetect:
-    """In float32 on a CPU it is one kernel that writes no logits. Elsewhere it is a plan, then an op."""
+    """A float32 head on a CPU is one kernel that writes no logits. Any other is a plan, then an op."""
+
+    takes_16_bit_features = True
+    """Their dtype is then the precision of its convolutions."""
 
     def __init__(self, params: HeadParams) -> None:
         self._params, self._on_cpu = params, CpuHead(params)
@@ -28,7 +32,8 @@ class FrozenDetect:
             padding = 0, -len(weight) % _LOGIT_ALIGNMENT
             padded.append(ConvParams(F.pad(weight, (0, 0) * 3 + padding), F.pad(bias, padding)))
             logits.append(builder.convolve(builder.input(weight.shape[1]), POINTWISE, len(padded[-1].weight)))
-        self._convolutions = FrozenPlan(builder.finish(logits), padded)
+        self._plan, self._padded = builder.finish(logits), padded
+        self._convolutions: dict[torch.dtype, FrozenPlan] = {}
 
     def decoded(self, features: Sequence[Tensor]) -> Tensor:
         if (rows := self._on_cpu(features)) is not None:
@@ -47,4 +52,6 @@ class FrozenDetect:
 
     def logits(self, features: Sequence[Tensor]) -> list[Tensor]:
         outputs, anchors = len(self._params.biases[0]), self._params.anchors.shape[1]
-        return [by_anchor(x[:, :outputs], anchors) for x in self._convolutions(features)]
+        if (dtype := features[0].dtype) not in self._convolutions:
+            self._convolutions.setdefault(dtype, FrozenPlan(self._plan, self._padded, dtype))
+        return [by_anchor(x[:, :outputs], anchors) for x in self._convolutions[dtype](features)]
