@@ -65,6 +65,6 @@ def cuda() -> Backend:
 def triton() -> Backend:
     try:
         kernels: Any = importlib.import_module("yolo_kernels.kernels.triton")
-        return Backend("Triton", kernels, triton_conv=kernels)
+        return Backend("Triton", kernels, triton_conv=kernels if kernels.HAS_CONVOLUTIONS else None)
     except ImportError as error:
         return missing(f"Triton did not load ({error}). Install a CUDA build of torch, which brings it")
