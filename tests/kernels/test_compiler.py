@@ -14,13 +14,14 @@ import pytest
 import torch
 
 from tests import stub_gpu
+from tests.stub_gpu.build import is_available
 from tests.support.builds import ROOT
 from yolo_kernels.kernels import compiler
 from yolo_kernels.kernels.compiler import client, progress
 
 OLDEST_TRITON = Path(sys.prefix, "triton-3.6")  # the Makefile installs it
 
-needs_stub = pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs CUDA torch")
+needs_stub = pytest.mark.skipif(not is_available(), reason=is_available.__doc__)
 
 
 def run_scenario(name, folder, compiles=False, path=None):

@@ -11,9 +11,11 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
+from triton.compiler import CompiledKernel
 
 from tests.ptx import sass
 from yolo_kernels.kernels import devices
+from yolo_kernels.kernels.compiler.release import is_checked
 
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 MULTIPROCESSORS = 1  # so that programs loop over several tiles even on small maps
@@ -52,7 +54,9 @@ class Driver:
         return GPUTarget("cuda", self.capability, 32)
 
     def note_loaded(self, module, handle, name, files, digest):
-        kernel = Kernel(name, str(files[f"{name}.cubin"]), Path(files[f"{name}.ptx"]).read_text())
+        self.note(handle, Kernel(name, str(files[f"{name}.cubin"]), Path(files[f"{name}.ptx"]).read_text()))
+
+    def note(self, handle, kernel):
         self.kernels[handle] = kernel
         if self.executes:
             self.load(handle, kernel.ptx)
@@ -66,6 +70,18 @@ class Driver:
         return {handle: self.library.ptx_launches(handle) for handle in self.kernels}
 
 
+def _follow_loading(driver):
+    """Older releases have no hook for it."""
+    load = CompiledKernel._init_handles
+
+    def noted(compiled):
+        load(compiled)
+        if compiled.function not in driver.kernels:
+            driver.note(compiled.function, Kernel(compiled.name, "", compiled.asm["ptx"]))
+
+    CompiledKernel._init_handles = noted
+
+
 def install(library, capability, executes):
     library.ptx_load.argtypes = ctypes.c_void_p, ctypes.c_char_p
     library.ptx_launches.argtypes = (ctypes.c_void_p,)
@@ -74,7 +90,10 @@ def install(library, capability, executes):
     sys.setdlopenflags(os.RTLD_LAZY)  # Triton's C modules name driver functions that they never call here
     driver = Driver(library, capability, executes)
     triton.runtime.driver.set_active(driver)
-    triton.knobs.runtime.kernel_load_end_hook.add(driver.note_loaded)
+    if is_checked():
+        triton.knobs.runtime.kernel_load_end_hook.add(driver.note_loaded)
+    else:
+        _follow_loading(driver)
     devices.capability = lambda device: capability
     devices.shared_memory = lambda device: SHARED_MEMORY[capability]
     devices.multiprocessors = lambda device: MULTIPROCESSORS

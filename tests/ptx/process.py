@@ -31,10 +31,12 @@ def _build(triton_folder):
         fcntl.flock(lock, fcntl.LOCK_EX)
         objects = {f"{source.stem}.o": (source, command) for source in sources}
         setup.run_ninja(library.parent, objects, library, [f"-Wl,-soname,{library.name}"])
+        if not (alias := library.with_suffix("")).exists():  # older releases of Triton link to libcuda.so
+            alias.symlink_to(library.name)
     return library
 
 
-def _start(library, capability, oldest, executes):
+def _start(library, capability, oldest, executes, unchecked):
     assert "torch" not in sys.modules, "torch has bound its allocator already"
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.update(TRITON_LIBCUDA_PATH=str(library.parent), YOLO_KERNELS_COMPILE_PROCESSES="0")
@@ -42,6 +44,8 @@ def _start(library, capability, oldest, executes):
         sys.path.insert(0, str(OLDEST_TRITON))
     driver = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     assert not oldest or importlib.import_module("triton").__version__.startswith("3.6")
+    if unchecked:
+        importlib.import_module("yolo_kernels.kernels.compiler.release").CHECKED_RELEASES = ()
     importlib.import_module("tests.ptx.card").install(driver, capability, executes)
 
 
@@ -50,17 +54,20 @@ def _call(function, arguments):
     return function(*arguments)
 
 
-def run(capability, function, *arguments, oldest=False, executes=True):
+def run(capability, function, *arguments, oldest=False, executes=True, unchecked=False):
     """`function(*arguments)` on a card such as 90 or 86, under the installed Triton or the oldest one.
 
     Unless it `executes`, kernels are compiled, loaded and counted, but do nothing. Meta tensors will do then.
+    With `unchecked`, the installed Triton counts as a release that is not checked, whichever it is.
     """
     triton = importlib.util.find_spec("triton")
     if triton is None or sys.platform != "linux":
         pytest.skip("Triton for Linux is not installed")
+    if not (unchecked or importlib.import_module("yolo_kernels.kernels.compiler.release").is_checked()):
+        pytest.skip("this release of Triton is not one of the checked ones")
     if oldest and not OLDEST_TRITON.is_dir():
         pytest.skip("Triton 3.6 is not installed beside the current one")
-    if (key := (capability, oldest, executes)) not in _workers:
+    if (key := (capability, oldest, executes, unchecked)) not in _workers:
         while _workers:  # each holds a copy of torch, so only the latest is kept
             _workers.popitem()[1].shutdown()
         settings = _build(Path(triton.origin).parent), *key

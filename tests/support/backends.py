@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from yolo_kernels.kernels import loading
+from yolo_kernels.kernels.compiler.release import is_checked
 from yolo_kernels.plan.replay import Replayer
 from yolo_kernels.runtime import dispatch
 
@@ -31,7 +32,8 @@ class Spy:
 def interpreted():
     if HAS_GPU:
         pytest.skip("with a GPU, Triton compiles rather than interprets")
-    pytest.importorskip("triton")
+    if not is_checked():
+        pytest.skip("the strict interpreter needs one of the checked releases of Triton")
     importlib.import_module("tests.support.strict_interpreter")
     return loading.triton().kernels
 

@@ -141,10 +141,15 @@ START_LOADER = "_get_iterator"  # the method of DataLoader that starts its worke
 spin_gpu = torch.cuda._sleep  # takes a number of clock cycles
 
 
+# Whether float32 products may use TF32. Once a program uses the newer setting, reading the older one raises.
 def matmul_precision() -> str | bool:
-    """Whether float32 products may use TF32. Once the newer setting is used, reading the older one raises."""
     settings = torch.backends.cuda.matmul
     return settings.fp32_precision if RELEASE >= (2, 9) else settings.allow_tf32
+
+
+def cudnn_precision() -> str | bool:
+    settings: Any = torch.backends.cudnn
+    return settings.conv.fp32_precision if RELEASE >= (2, 9) else settings.allow_tf32
 
 
 # CUDA's caching allocator, for cuda_graphs/. A build without CUDA lacks these, so they are looked up late.

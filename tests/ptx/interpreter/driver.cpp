@@ -105,6 +105,13 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   });
 }
 
+// What Triton 3.2 calls.
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned,
+                        unsigned, unsigned shared_bytes, CUstream, void** values, void**) {
+  const CUlaunchConfig config{x, y, z, threads, 1, 1, shared_bytes};
+  return cuLaunchKernelEx(&config, function, values, nullptr);
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void*) { return answer(module, new Kernel); }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
   return answer(function, module);

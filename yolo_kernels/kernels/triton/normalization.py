@@ -45,6 +45,5 @@ def vectors_of(norm: Normalization, folded: bool = False) -> tuple[Tensor | None
 
 
 @triton.jit
-def only_shift_if(folded, coefficients):
-    centre, scale, shift = coefficients
+def only_shift_if(folded, centre, scale, shift):
     return tl.where(folded != 0, 0.0, centre), tl.where(folded != 0, 1.0, scale), shift

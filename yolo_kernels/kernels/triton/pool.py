@@ -4,6 +4,8 @@ A program owns 16 channels of one image through all the pools. It works on priva
 in global memory, which stay in the cache, with a barrier between passes. As in csrc/cpu/pool.cpp, a pool is
 a pass along the rows and one down the columns, and each pixel keeps the offsets of both maxima (its
 *picks*) in the two halves of a byte.
+
+`SIZES` has a hexadecimal digit for each pool, such as 0xD95 for 5, 9 and 13: Triton 3.2 cannot index a tuple.
 """
 
 import functools
@@ -83,7 +85,7 @@ def _window_gather(source, picks, pixel, pixels, width, SIZE: tl.constexpr, ALON
 def forward_kernel(
     x, out, positions, scratch,
     narrow_step, wide_step, pixels, width, channels,
-    CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr, POOLS: tl.constexpr,
     SIZES: tl.constexpr, CHAINED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
     """Plane 0 holds the next pool's input, and plane 1 the maxima along its rows."""
@@ -98,30 +100,30 @@ def forward_kernel(
         tl.store(pointers, value, mask)
         tl.store(_plane(scratch, 0, 2, pixels, pixel, BLOCK_C), value, (pixel < pixels)[:, None])
 
-    for pool in tl.static_range(len(SIZES)):
+    for pool in tl.static_range(POOLS):
         tl.debug_barrier()
         for start in range(0, pixels, BLOCK_P):
             pixel = start + tl.arange(0, BLOCK_P)
             inside = (pixel < pixels)[:, None]
             source = _plane(scratch, 0, 2, pixels, pixel, BLOCK_C)
-            best, pick = _window_maximum(source, pixel, pixels, width, SIZES[pool], True)
+            best, pick = _window_maximum(source, pixel, pixels, width, SIZES >> 4 * pool & 15, True)
             tl.store(_plane(scratch, 1, 2, pixels, pixel, BLOCK_C), best, inside)
             if positions is not None:
-                tl.store(_plane(positions, pool, len(SIZES), pixels, pixel, BLOCK_C), pick, inside)
+                tl.store(_plane(positions, pool, POOLS, pixels, pixel, BLOCK_C), pick, inside)
 
         tl.debug_barrier()
         for start in range(0, pixels, BLOCK_P):
             pixel = start + tl.arange(0, BLOCK_P)
             inside = (pixel < pixels)[:, None]
             source = _plane(scratch, 1, 2, pixels, pixel, BLOCK_C)
-            best, pick = _window_maximum(source, pixel, pixels, width, SIZES[pool], False)
+            best, pick = _window_maximum(source, pixel, pixels, width, SIZES >> 4 * pool & 15, False)
             shifted = channel + (pool + 1) * part_step
             pointers = tile_pointers(out, wide_step, pixels, image, pixel, shifted, CHANNELS_LAST, ALIGN)
             tl.store(pointers, best, tile_mask(pixels, pixel, channel, channels, CHANNELS_LAST, ALIGN))
             if CHAINED:
                 tl.store(_plane(scratch, 0, 2, pixels, pixel, BLOCK_C), best, inside)
             if positions is not None:
-                picks = _plane(positions, pool, len(SIZES), pixels, pixel, BLOCK_C)
+                picks = _plane(positions, pool, POOLS, pixels, pixel, BLOCK_C)
                 tl.store(picks, (tl.load(picks, inside, other=0) & 15) | (pick << 4), inside)
 
 
@@ -129,7 +131,7 @@ def forward_kernel(
 def backward_kernel(
     grad_out, grad_x, positions, scratch,
     narrow_step, wide_step, pixels, width, channels,
-    CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr, POOLS: tl.constexpr,
     SIZES: tl.constexpr, CHAINED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
     """Planes 0 and 1 hold the gradients of a pool's output and row maxima; plane 2 sums unchained pools."""
@@ -137,7 +139,7 @@ def backward_kernel(
     part_step = aligned(channels, ALIGN) if CHANNELS_LAST else channels
     # Each round ends pool `part`'s row pass, adds the gradient of that part of the output, and then does
     # the column pass of the pool that made the part.
-    for part in tl.static_range(len(SIZES), -1, -1):
+    for part in tl.static_range(POOLS, -1, -1):
         for start in range(0, pixels, BLOCK_P):
             pixel = start + tl.arange(0, BLOCK_P)
             inside = (pixel < pixels)[:, None]
@@ -145,12 +147,12 @@ def backward_kernel(
             shifted = channel + part * part_step
             pointers = tile_pointers(grad_out, wide_step, pixels, image, pixel, shifted, CHANNELS_LAST, ALIGN)
             gradient = tl.load(pointers, mask, other=0.0).to(tl.float32)
-            if part < len(SIZES):
+            if part < POOLS:
                 rows = _plane(scratch, 1, 3, pixels, pixel, BLOCK_C)
-                picks = _plane(positions, part, len(SIZES), pixels, pixel, BLOCK_C)
-                pooled = _window_gather(rows, picks, pixel, pixels, width, SIZES[part], True)
+                picks = _plane(positions, part, POOLS, pixels, pixel, BLOCK_C)
+                pooled = _window_gather(rows, picks, pixel, pixels, width, SIZES >> 4 * part & 15, True)
                 earlier = _plane(scratch, 2, 3, pixels, pixel, BLOCK_C)
-                if not CHAINED and part < len(SIZES) - 1:
+                if not CHAINED and part < POOLS - 1:
                     pooled += tl.load(earlier, inside, other=0.0)
                 if CHAINED or part == 0:
                     gradient += pooled
@@ -167,8 +169,10 @@ def backward_kernel(
             for start in range(0, pixels, BLOCK_P):
                 pixel = start + tl.arange(0, BLOCK_P)
                 source = _plane(scratch, 0, 3, pixels, pixel, BLOCK_C)
-                picks = _plane(positions, part - 1, len(SIZES), pixels, pixel, BLOCK_C)
-                gradient = _window_gather(source, picks, pixel, pixels, width, SIZES[part - 1], False)
+                picks = _plane(positions, part - 1, POOLS, pixels, pixel, BLOCK_C)
+                gradient = _window_gather(
+                    source, picks, pixel, pixels, width, SIZES >> 4 * (part - 1) & 15, False
+                )
                 tl.store(_plane(scratch, 1, 3, pixels, pixel, BLOCK_C), gradient, (pixel < pixels)[:, None])
             tl.debug_barrier()
 # fmt: on
@@ -188,9 +192,9 @@ def _plan(
     images, channels, height, width = shape
     programs = images * ceil_div(channels, POOL_CHANNEL_BLOCK)
     scalars = describe(shape, channels_last, narrow=strides[0], wide=strides[1])
-    scalars.update(
-        width=width, SIZES=kernel_sizes, CHAINED=chained, BLOCK_P=_BLOCK_PIXELS, BLOCK_C=POOL_CHANNEL_BLOCK
-    )
+    sizes = sum(size << 4 * pool for pool, size in enumerate(kernel_sizes))
+    scalars.update(width=width, POOLS=len(kernel_sizes), SIZES=sizes, CHAINED=chained)
+    scalars.update(BLOCK_P=_BLOCK_PIXELS, BLOCK_C=POOL_CHANNEL_BLOCK)
     warps = 8 if kernel is forward_kernel else 16  # 128 bits per thread, of half or of float32 planes
     launch = Launch(kernel, (programs, 1), scalars, num_warps=warps, maxnreg=AMPLE_REGISTERS)
     return launch, programs * height * width * POOL_CHANNEL_BLOCK

@@ -10,6 +10,8 @@ partials in the same layout, and use the same merges. The third is an elementwis
 A program owns one block of channels (grid axis 0) and some of the pixel tiles (axis 1). Reductions take every
 n-th tile, so together they move through the map front to back. Sweeps then go back to front, and start on
 what is still in the L2 cache.
+
+These kernels must compile with Triton 3.2, which cannot pass a tuple to a function.
 """
 
 import triton
@@ -147,11 +149,10 @@ def merge_statistics_kernel(
 
 @triton.jit
 def _apply(
-    x, residual, out, coefficients, channel,
+    x, residual, out, centre, scale, shift, channel,
     x_step, other_step, out_step, pixels, tiles, tiles_per_image, tiles_each, negative_slope,
     channels, CHANNELS_LAST: tl.constexpr, ALIGN: tl.constexpr, ACT: tl.constexpr, BLOCK_P: tl.constexpr,
 ):
-    centre, scale, shift = coefficients
     end = tiles - tl.program_id(1) * tiles_each
     for tile in range(tl.maximum(end - tiles_each, 0), end):
         image, pixel = _locate(tl.cast(tile, tl.int32), tiles_per_image, BLOCK_P, CHANNELS_LAST)
@@ -173,11 +174,12 @@ def apply_kernel(
 ):
     """out = activation(z) + residual. One kernel holds both loops, with and without a residual."""
     channel = _own_channels(BLOCK_C)
-    coefficients = only_shift_if(is_folded, _affine(weight, bias, mean, variance, epsilon, channel, channels))
+    centre, scale, shift = _affine(weight, bias, mean, variance, epsilon, channel, channels)
+    centre, scale, shift = only_shift_if(is_folded, centre, scale, shift)
     for adds in tl.static_range(2):
         if has_residual == adds:
             _apply(
-                x, residual if adds else None, out, coefficients, channel,
+                x, residual if adds else None, out, centre, scale, shift, channel,
                 x_step, other_step, out_step, pixels, tiles, tiles_per_image, tiles_each, negative_slope,
                 channels, CHANNELS_LAST, ALIGN, ACT, BLOCK_P,
             )

@@ -56,7 +56,7 @@ def convolve_kernel(
     only_coefficients = parts.affine(norms, epsilons, channel, NORMS)
     out_coefficients = parts.affine(out_norms, out_epsilons, output, OUT_NORMS)
     if OUT_NORMS is not None:
-        out_coefficients = only_shift_if(is_folded, out_coefficients)
+        out_coefficients = only_shift_if(is_folded, *out_coefficients)
     count, pivot, slots = 0, tl.zeros([BLOCK_C], tl.float32), sums.zeros(BLOCK_P, BLOCK_C)
 
     start = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * BLOCK_P
