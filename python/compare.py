@@ -4,13 +4,15 @@ import argparse
 import statistics
 from collections.abc import Sequence
 
-import train
 from rich import box
 from rich.table import Table
 
+from yolo_kernels import cli
 from yolo_kernels.terminal import console, run_program, say
 from yolo_kernels.training import results
 from yolo_kernels.training.options import count
+
+train = cli.load("train")
 
 _SIDES = {"fused": [], "stock": ["--no-fused"]}
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from .import_hook import accelerate
 
+__version__ = "0.3.0"
+
 __all__ = [
     "ComputeLoss",
     "accelerate",

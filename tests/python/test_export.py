@@ -1,4 +1,3 @@
-import export
 import onnx
 import onnxruntime
 import pytest
@@ -8,6 +7,7 @@ import yolo_kernels as yk
 from tests.models.support import settled
 from tests.support.full_disk import files_limited_to
 from tests.support.programs import words
+from yolo_kernels.cli import export
 
 
 def assert_same_in_onnx_runtime(path, model, images):

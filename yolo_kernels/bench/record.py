@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .. import __version__
 from ..files import writing
 from ..kernels import loading
 from .case import Setup
@@ -46,7 +47,8 @@ def _commit() -> str | None:
 
 def versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for name in ("yolo-kernels", "torch", "triton", "yolov5"):
+    found["yolo-kernels"] = __version__
+    for name in ("torch", "triton", "yolov5"):
         found[name] = next((package.version for package in importlib.metadata.distributions(name=name)), None)
     return found
 

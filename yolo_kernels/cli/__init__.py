@@ -1,32 +1,64 @@
-"""The `yolo-kernels` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+"""The `yolo-kernels` command. Each subcommand is a module here, which is imported only if it is asked for.
+
+A module has `configure(parser)` and `run(arguments)`, which returns the exit status. The three that python/
+also offers as programs have `main(argv)` instead, which returns their results.
+"""
 
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
-from ..text import printable
+from .. import __version__
+from ..text import escape_unencodable_output, printable
+from .requirements import advice
 
-_COMMANDS = ("bench", "detect", "doctor", "run")
+_COMMANDS = {
+    "run": "run a script of upstream YOLOv5 or of `ultralytics`, unedited, on the fused kernels",
+    "detect": "find objects in pictures and videos",
+    "train": "train a YOLOv5 or YOLOv3 model",
+    "val": "score a checkpoint on a labelled data set",
+    "export": "export a checkpoint to ONNX",
+    "bench": "time the fused ops and whole models against their peers",
+    "doctor": "say which back end each op uses, and how to mend a missing one",
+}
+_PROGRAMS = "train", "val", "export"
+
+
+def load(name: str) -> ModuleType:
+    """A subcommand's module. If a package that it needs is missing, this says how to get it, and exits."""
+    if message := advice(name):
+        print(f"yolo-kernels {name}: {message}", file=sys.stderr)
+        sys.exit(2)
+    return importlib.import_module(f".{name}", __name__)
+
+
+def _run(name: str, argv: Sequence[str]) -> int:
+    command = load(name)
+    if name in _PROGRAMS:
+        command.main(argv)
+        return 0
+    parser = argparse.ArgumentParser(f"yolo-kernels {name}", description=command.__doc__)
+    command.configure(parser)
+    return command.run(parser.parse_args(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("yolo-kernels", description="Fused kernels that swap into YOLOv5.")
-    commands = parser.add_subparsers(dest="subcommand", required=True)
-    # Only the one that is asked for is imported: `run` must not import torch before its script does.
-    names = argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS
-    modules = {name: importlib.import_module(f".{name}", __name__) for name in names}
-    for name, module in modules.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    arguments = parser.parse_args(argv)
-    command = modules[arguments.subcommand]
-    if arguments.subcommand == "run":  # errors and Ctrl-C are the script's own
-        return command.run(arguments)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).name
+    if name == "run":  # its output, errors and Ctrl-C are the script's own
+        return _run(name, argv[1:])
+    escape_unencodable_output()
     try:
-        return command.run(arguments)
+        return _run(name, argv[1:])
     except (OSError, ValueError) as error:
-        print(f"yolo-kernels {arguments.subcommand}: {printable(error, multiline=True)}", file=sys.stderr)
+        print(f"yolo-kernels {name}: {printable(error, multiline=True)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

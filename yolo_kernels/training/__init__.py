@@ -1,1 +1,1 @@
-"""What the programs in python/ are made of: training, scoring and export. It needs the `programs` extra."""
+"""What `yolo-kernels train`, `val` and `export` are made of. Most of it needs the `programs` extra."""

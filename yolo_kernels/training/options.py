@@ -11,7 +11,8 @@ import torch
 from .. import models, ops
 from ..terminal import say
 
-IMAGE_SIZE_FLAGS = ("--imgsz", "--img", "--img-size")
+IMAGE_SIZE_FLAGS = ("--imgsz", "--img", "--img-size", "--size")
+BATCH_FLAGS = ("--batch-size", "--batch")
 
 
 def positive(text: str) -> int:
@@ -36,9 +37,11 @@ def absolute_path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
-def new_parser(description: str | None) -> argparse.ArgumentParser:
+def new_parser(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+        f"yolo-kernels {command}",
+        description=description,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--no-fused", action="store_true", help="run plain PyTorch, for comparison")
     return parser
@@ -47,7 +50,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
 def add_data_options(parser: argparse.ArgumentParser, batch_size: int) -> None:
     add = parser.add_argument
     add("--data", type=absolute_path, help="the data set's YAML file")
-    add("--batch-size", type=positive, default=batch_size, help="pictures in a batch, over all devices")
+    add(*BATCH_FLAGS, type=positive, default=batch_size, help="pictures in a batch, over all devices")
     add(*IMAGE_SIZE_FLAGS, type=positive, default=640, help="the longer side of a picture, in pixels")
     add("--single-cls", action="store_true", help="treat all classes as one")
     add("--device", default="", help="cpu, mps, or GPUs such as 0 or 0,1; if empty, a GPU if there is one")
