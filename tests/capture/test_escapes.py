@@ -187,6 +187,7 @@ def test_a_native_function_that_takes_the_tensor_itself():
         torch.testing.assert_close(torch.from_dlpack(seen[1]), yk.unpatch(model).first(x))
 
 
+TENSOR_TYPES = torch.Tensor, nn.Parameter
 NATIVE = {
     "partial": functools.partial(torch.utils.dlpack.to_dlpack),
     "map": lambda x: next(map(torch.utils.dlpack.to_dlpack, [x])),
@@ -238,6 +239,7 @@ def test_asking_for_the_class_does_not_cut_a_plan(test):
         lambda x, y: type(x) is y.__class__,
         lambda x, y: y.__class__ is type(x),
         lambda x, _: {torch.Tensor: True}.get(type(x)),
+        lambda x, _: type(x) in TENSOR_TYPES,
         lambda x, _: issubclass(type(x), torch.Tensor),
         lambda x, y: len(set(map(type, (x, y)))) == 1,
     ],

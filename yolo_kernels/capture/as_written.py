@@ -10,7 +10,7 @@ from ..runtime import torch_compat as compat
 from .deferred import Deferred
 from .rules import FIRST_OPERATORS
 from .tape import CONSTANTS
-from .work import Work, stock_work, work_of
+from .work import Work, stock_work
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
@@ -30,17 +30,6 @@ def returns_its_argument(function: Any, args: Any, kwargs: dict[str, Any]) -> bo
     return function is Tensor.contiguous and len(args) == 1 and not kwargs and args[0].is_contiguous()
 
 
-def _multiply_adds(name: str, tensors: Sequence[Tensor]) -> int:
-    """For each value of the result, where no weight's shape tells it."""
-    if name in ("matmul", "__matmul__", "bmm", "mm"):
-        return tensors[0].shape[-1]
-    if name == "scaled_dot_product_attention":
-        return 2 * tensors[1].shape[-2]
-    if name == "multi_head_attention_forward":  # four projections, and two products with the sequence
-        return 4 * tensors[0].shape[-1] + 2 * len(tensors[1])
-    return tensors[1].shape[1:].numel() if name == "deform_conv2d" else 0
-
-
 def work_as_written(
     function: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor], result: Any, reason: str | None
 ) -> list[Work]:
@@ -52,7 +41,4 @@ def work_as_written(
     is_in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace") or "out" in kwargs
     if not is_in_place and any(compat.has_storage(x) and compat.storage_id(x) == storage for x in tensors):
         return []
-    works = stock_work(function, tensors, out, reason, function in FIRST_OPERATORS)
-    if multiply_adds := _multiply_adds(name, tensors):
-        return [work._replace(amount=work_of([out.shape], (1, multiply_adds))) for work in works]
-    return works
+    return stock_work(function, tensors, out, reason, function in FIRST_OPERATORS)

@@ -2,12 +2,15 @@
 
 import dis
 import functools
-from collections.abc import Iterator, Sequence
-from types import CodeType
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from torch import Tensor
 
 _COMPARISONS = "IS_OP", "COMPARE_OP", "CONTAINS_OP"
 _ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD"
-_TENSOR_CLASS_NAMES = "Tensor", "__class__", "type"
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 
@@ -43,14 +46,18 @@ def class_reads(code: CodeType) -> frozenset[int]:
     )
 
 
-def _is_compared_with_other_class(following: Sequence[dis.Instruction]) -> bool:
+def _is_compared_with_other_class(following: Sequence[dis.Instruction], names: Mapping[str, Any]) -> bool:
     """Whether the steps after `type(x)` are the likes of `is list` or `in (nn.Conv2d, nn.Linear)`."""
-    for index, step in enumerate(following):
-        if step.opname in _COMPARISONS:
-            return index > 0
-        is_name = step.opname in ("LOAD_GLOBAL", *_ATTRIBUTE_READS) and step.argval not in _TENSOR_CLASS_NAMES
-        if not (is_name or step.opname in ("BUILD_TUPLE", "BUILD_LIST", "BUILD_SET")):
-            break
+    values: list[Any] = []
+    for step in following:
+        if step.opname == "LOAD_GLOBAL":
+            values.append(names.get(step.argval))
+        elif step.opname == "LOAD_ATTR" and values and isinstance(values[-1], ModuleType):
+            values[-1] = vars(values[-1]).get(step.argval)
+        elif step.opname not in ("BUILD_TUPLE", "BUILD_LIST", "BUILD_SET"):
+            kinds = [kind for own in values for kind in (own if type(own) in (tuple, list, set) else [own])]
+            is_other = bool(kinds) and all(isinstance(kind, type) and kind is not Tensor for kind in kinds)
+            return is_other and step.opname in _COMPARISONS
     return False
 
 
@@ -62,13 +69,16 @@ def _is_for_a_message(following: Sequence[dis.Instruction]) -> bool:
 
 
 @functools.lru_cache(1024)
-def may_tell_tensor_types(code: CodeType) -> bool:
-    """Whether it has the likes of `type(x) is Tensor`, `type(a) == type(b)` or `table[type(x)]`."""
-    if "type" not in code.co_names:
-        return False
-    steps = list(dis.get_instructions(code))
+def _uses_of_type(code: CodeType) -> list[Sequence[dis.Instruction]]:
+    """The steps that follow each `type(x)`, unless it is for a message. There are none if it is unclear."""
+    steps = list(dis.get_instructions(code)) if "type" in code.co_names else []
+    uses = ([] if index is None else steps[index + 1 :] for index in _calls_of("type", steps))
+    return [following for following in uses if not (following and _is_for_a_message(following))]
+
+
+def may_tell_tensor_types(frame: FrameType) -> bool:
+    """Whether its code has the likes of `type(x) is Tensor`, `type(a) == type(b)` or `table[type(x)]`."""
+    names = ChainMap(frame.f_globals, frame.f_builtins)
     return not all(
-        index is not None
-        and (_is_for_a_message(following := steps[index + 1 :]) or _is_compared_with_other_class(following))
-        for index in _calls_of("type", steps)
+        _is_compared_with_other_class(following, names) for following in _uses_of_type(frame.f_code)
     )

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -34,10 +35,10 @@ class Owner(Protocol):
 
 
 class View(NamedTuple):
-    """Says that a deferred tensor is some of the channels of another."""
+    """Says that a deferred tensor shares the memory of another, from `offset` elements after its start."""
 
     base: Tensor
-    start: int
+    offset: int
 
 
 class Pending:
@@ -65,7 +66,7 @@ class _HidesTensor(type(Tensor)):  # type: ignore[misc]
         for name in vars(Tensor).keys() - vars(cls).keys() - {"__weakref__"}:
             setattr(cls, name, vars(Tensor)[name])
         cls._is_hiding, cls.__name__ = True, "Tensor"
-        cls.__bases__ = cls.__bases__  # Python calls `mro` again
+        cls.__bases__ = (Tensor,)  # Python calls `mro` again
 
     def mro(cls) -> list[type]:
         return [kind for kind in super().mro() if kind is not Tensor or "_is_hiding" not in vars(cls)]
@@ -76,7 +77,12 @@ class _Realized(Tensor):
 
 
 _set_class = vars(object)["__class__"].__set__
-_CLASS_READERS = (__package__, "abc", "typing", "functools")  # these never pass a tensor on to native code
+
+
+def _only_reads_class(caller: FrameType) -> bool:
+    """Whether this frame has asked for a tensor's class itself, rather than by calling native code."""
+    code, is_ours = caller.f_code, caller.f_globals.get("__package__") == __package__
+    return is_ours or code.co_name == "__instancecheck__" or caller.f_lasti in class_reads(code)
 
 
 class Deferred(Tensor, metaclass=_HidesTensor):
@@ -87,13 +93,10 @@ class Deferred(Tensor, metaclass=_HidesTensor):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Tensor]:  # type: ignore[override]
-        if hasattr(self, "pending"):
-            caller = sys._getframe(1)
-            reader = caller.f_globals.get("__package__") or caller.f_globals.get("__name__")
-            if reader not in _CLASS_READERS and caller.f_lasti not in class_reads(caller.f_code):
-                _realize_all(self)
-                return _Realized
-        return Tensor
+        if not hasattr(self, "pending") or _only_reads_class(sys._getframe(1)):
+            return Tensor
+        _realize_all(self)
+        return _Realized
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -223,6 +226,8 @@ def _become(tensor: Deferred, memory: Tensor, stand_in: Tensor | None) -> None:
         tensor.register_hook(_restriding(pending.spec.dense(pending.spec.shape).strides))
     for view in views:
         assert view.pending.view is not None
-        channels = 1, view.pending.view.start, view.pending.spec.shape[1]
-        part = tensor.detach().narrow(*channels)
-        _become(view, part, None if stand_in is None else tensor.narrow(*channels))
+        spec = view.pending.spec
+        place = spec.shape, spec.strides, tensor.storage_offset() + view.pending.view.offset
+        _become(
+            view, tensor.detach().as_strided(*place), None if stand_in is None else tensor.as_strided(*place)
+        )

@@ -23,7 +23,7 @@ from .bytecode import may_tell_tensor_types
 # Among PyTorch's native functions, these only read a setting or serve `__torch_function__` itself.
 _HARMLESS = (
     *"get_ _get_ is_ _is_ _has_ _len_ _are_ _top_ _log_ _storage_id _cuda_get _cuda_is".split(),
-    *"_pop_torch_function _push_on_torch_function _set_grad_enabled __enter__ __exit__".split(),
+    *"_pop_torch_function _push_on_torch_function _set_grad_enabled __enter__ __exit__ __instancecheck__".split(),
 )
 _TYPE_BLIND = frozenset(
     {"torch", "yolo_kernels", *sys.stdlib_module_names}
@@ -101,7 +101,7 @@ class NativeCallWatch:
         notify: Any = self._notify
         if event == "call":
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if not self.type_tester and package not in _TYPE_BLIND and may_tell_tensor_types(frame.f_code):
+            if not self.type_tester and package not in _TYPE_BLIND and may_tell_tensor_types(frame):
                 self.type_tester = frame
                 notify()(None)
         elif event == "return" and frame is self.type_tester:

@@ -78,6 +78,7 @@ class Recorder(TorchFunctionMode, TransparentMode):
         """Why the rest of this call runs as written."""
         self.schedules: list[Schedule] = []
         self.unrecorded: list[Work] = []
+        self.calls_as_written = 0
         self._computed: list[weakref.ref[Any]] = []
         self._counter: Tensor | None = None
         self._thread_id, self._lock = threading.get_ident(), threading.RLock()
@@ -138,19 +139,23 @@ class Recorder(TorchFunctionMode, TransparentMode):
             elif self._counter is not None:
                 counter, self._counter = self._counter, None
                 self._run_now(Tensor.add_, (counter, 1), {})
+            if function is Tensor.expand_as and len(args) == 2 and type(args[1]) is Deferred:
+                function, args = Tensor.expand, (args[0], args[1].pending.spec.shape)  # it needs no more
             if (
                 function in RULES
                 and current_settings(self._device_type) == self.settings
                 and not (self._stop_reason or self._watch.type_tester)
             ):
-                if (args and Deferred in types) or function in FIRST_OPERATORS:
-                    if (result := self.tape.append(function, args, kwargs)) is not None:
-                        if self.tape.is_exposed and not self.tape.is_in_known_code:
-                            self.flush()
-                        return result
-                elif function is Tensor.add_ and _is_count(args, kwargs):
+                if function is Tensor.add_ and _is_count(args, kwargs):
                     self._counter = args[0]
                     return args[0]
+                may_wait = (
+                    args and (Deferred in types or self.tape.is_in_known_code)
+                ) or function in FIRST_OPERATORS
+                if may_wait and (result := self.tape.append(function, args, kwargs)) is not None:
+                    if self.tape.is_exposed and not self.tape.is_in_known_code:
+                        self.flush()
+                    return result
             return self._run_now(function, args, kwargs)
         finally:
             self.is_busy = False
@@ -193,10 +198,9 @@ class Recorder(TorchFunctionMode, TransparentMode):
                 self._watch.start()
 
     def _run_now(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if function is Tensor.expand_as and len(args) == 2 and type(args[1]) is Deferred:
-            function, args = Tensor.expand, (args[0], args[1].shape)  # it needs only the other's shape
-        elif returns_its_argument(function, args, kwargs):
+        if returns_its_argument(function, args, kwargs):
             return args[0]
+        self.calls_as_written += 1
         tensors = tensors_in((args, kwargs))
         if function == _READS_AUTOGRAD and type(args[0]) is Deferred:
             self.stop("something reads autograd's graph, which must then be PyTorch's own")

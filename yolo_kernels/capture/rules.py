@@ -29,9 +29,11 @@ class Value(NamedTuple):
 class Verdict(NamedTuple):
     kind: Kind
     specs: Sequence[Spec] | None = None
-    """None for a `Stock` operator, whose results are learned by running it once."""
+    """None if they are learned by running the operator once, as for a `Stock` one."""
     container: Callable[[list[Any]], Any] | None = None
     """What holds the results, if the function does not return one tensor."""
+    offsets: Sequence[int] = ()
+    """If the results are views of the first argument: where in its memory each one starts."""
 
 
 class Opaque(NamedTuple):
@@ -126,9 +128,14 @@ def _conv2d(
         return None
     shape = x.shape[0], outputs, *geometry.output_size(*x.shape[2:])
     out = x.dense(shape, x.is_channels_last or weight.spec.is_channels_last)
-    if not out.is_map:
-        return _stock("conv2d of one pixel or to one channel has no fused form")
     kind = Conv(input.slot, weight.slot, _slot(bias), geometry)
+    if not out.is_map:  # the two layouts coincide, and the strides depend on which kernel PyTorch picks
+        is_worth_it = x.is_map and shape[2] * shape[3] > 1 and not torch.is_grad_enabled()
+        return (
+            Verdict(kind)
+            if is_worth_it
+            else _stock("conv2d of one pixel or to one channel has no fused form")
+        )
     return Verdict(kind, [out._replace(dtype=dtype, precision=dtype)])
 
 
@@ -251,7 +258,8 @@ def _views(x: Value, dim: int, ranges: Sequence[tuple[int, int]], container: Any
     if not all(0 <= start < stop <= channels for start, stop in ranges):
         return None
     specs = [x.spec._replace(shape=(images, stop - start, *size)) for start, stop in ranges]
-    return Verdict(Channels(x.slot, tuple(ranges)), specs, container)
+    offsets = [start * x.spec.strides[1] for start, _ in ranges]
+    return Verdict(Channels(x.slot, tuple(ranges)), specs, container, offsets)
 
 
 def _split(x: Value, sizes: Any, dim: int) -> Verdict | None:
@@ -278,6 +286,8 @@ def _narrow(input: Value, dim: int, start: int, length: int) -> Verdict | None:
 
 @_rule_for(Tensor.__getitem__)
 def _getitem(self: Value, index: Any) -> Verdict | None:
+    if type(index) is not tuple or len(index) < 2:
+        return None
     images, channels, *rest = index
     is_whole = all(item in (slice(None), ...) for item in rest) and len(rest) <= 2
     if images != slice(None) or type(channels) is not slice or not is_whole:
@@ -336,14 +346,53 @@ def _stock_rule(name: str) -> Rule:
 
 
 # These are pure, return new tensors whose shapes follow from their arguments', and take any layout.
-_ARITHMETIC = "mul sub div neg pow exp sqrt abs sigmoid tanh clamp mean sum amax amin max maximum softmax"
+_ARITHMETIC = (
+    "mul sub div neg pow exp sqrt abs sigmoid tanh clamp mean sum amax amin max maximum softmax matmul bmm"
+)
 _LAYERS = (
     "hardsigmoid softplus elu celu selu prelu softmax pad avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d "
-    "conv_transpose2d"
+    "conv_transpose2d linear"
 )
-for _owner, _names in ((torch, _ARITHMETIC), (Tensor, f"{_ARITHMETIC} __rsub__ __pow__"), (F, _LAYERS)):
+for _owner, _names in (
+    (torch, _ARITHMETIC),
+    (Tensor, f"{_ARITHMETIC} __rsub__ __pow__ __matmul__"),
+    (F, _LAYERS),
+):
     RULES |= {getattr(_owner, name): _stock_rule(name) for name in _names.split()}
 RULES |= {function: RULES[other] for function, other in OUT_OF_PLACE.items()}
 
+
+def _is_plain_argument(item: Any) -> bool:
+    """A tensor, a list or a bool among indices would gather, and a dtype would reinterpret the memory."""
+    parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+    return all(type(part) in (int, type(None), type(...)) for part in parts)
+
+
+def _rearranging(name: str, on_channels: Rule | None) -> Rule:
+    """A view that no plan can read in place waits its turn only in inference, where it has no history."""
+
+    def rule(x: Value, *args: Any, **kwargs: Any) -> Verdict | None:
+        if on_channels and (verdict := on_channels(x, *args, **kwargs)):
+            return verdict
+        items = [
+            part for item in (*args, *kwargs.values()) for part in (item if type(item) is tuple else [item])
+        ]
+        if x.spec.requires_grad or not all(map(_is_plain_argument, items)):
+            return None
+        return _stock(f"{name.strip('_')} has no fused form")
+
+    return rule
+
+
+_REARRANGING = "view reshape flatten contiguous permute transpose squeeze unsqueeze expand split chunk"
+VIEWS = {
+    function: name
+    for name in (*_REARRANGING.split(), "__getitem__")
+    for function in (getattr(Tensor, name), vars(torch).get(name))
+    if function is not None
+}
+"""The functions whose results may share the memory of their first argument."""
+RULES |= {function: _rearranging(name, RULES.get(function)) for function, name in VIEWS.items()}
+
 FIRST_OPERATORS = frozenset({torch.conv2d, batch_norm})
-"""These are recorded on ordinary tensors too. The others are recorded only if an argument is deferred."""
+"""These are always recorded. The others wait only in known code, or if an argument is deferred."""

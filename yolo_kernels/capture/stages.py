@@ -78,9 +78,9 @@ class LoneStage:
     def __init__(self, group: Group, specs: Sequence[Spec]) -> None:
         self.group, self.sources, self.results = group, group.sources, list(group.results)
         kind = group.kind
-        self._maps = (
-            [slot for slot in self.sources if specs[slot].is_map] if isinstance(kind, Stock | Sum) else []
-        )
+        is_product = group.operators[0].call.function.__name__.strip("_") in ("matmul", "linear")
+        is_pointwise = isinstance(kind, Stock | Sum) and not is_product
+        self._maps = [slot for slot in self.sources if is_pointwise and specs[slot].is_map]
         self._is_layer = isinstance(kind, Layer) and bool(kind.norm or (kind.conv and kind.activation))
         self.reason: str | None = None
         if isinstance(kind, Stock):

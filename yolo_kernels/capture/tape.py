@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..runtime import torch_compat as compat
 from .deferred import Deferred, Owner, View, live_views, new_deferred
 from .lowering import Schedule
-from .operators import Call, Channels, Kind, Known, Norm, Slice, Slot
+from .operators import Call, Kind, Known, Norm, Slice, Slot
 from .rules import OUT_OF_PLACE, RULES, Opaque, batch_norm
 from .session import Session
 from .spec import Spec
@@ -19,6 +19,7 @@ from .tree import Node
 
 CONSTANTS = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, Opaque})
 
+_GETITEM = Tensor.__getitem__
 _UNSEEN: Any = object()
 
 
@@ -62,6 +63,8 @@ class Bookmark(NamedTuple):
     specs: list[Spec]
     weights: Values
     slot_by_id: dict[int, Slot]
+    tensors: Collection[Tensor]
+    """All that the block owns. Its code may have asked for the shape of any."""
     forms: list[Any]
     results: list[int]
 
@@ -121,6 +124,8 @@ class Tape:
 
     def append(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a call and return its deferred result, or return None if it must run at once."""
+        if function is _GETITEM and type(args[1]) is list:
+            return None  # it would be taken for a tuple, which means something else here
         new: list[Any] = []
         key: list[Any] = [function, *kwargs]
         try:
@@ -131,7 +136,11 @@ class Tape:
         if node is _UNSEEN:
             call = Call(function, encoded[: len(args)], tuple(zip(kwargs, encoded[len(args) :], strict=True)))
             node = self.node.next[whole] = self._new_node(call, new)
-        if node is None or (node.overwrites and not _may_overwrite(args[0])):
+        if (
+            node is None
+            or (node.overwrites and not _may_overwrite(args[0]))
+            or (node.offsets and type(args[0]) is not Deferred)
+        ):
             for slot in range(len(self._specs), len(self._specs) + len(new)):
                 del self._slot_by_id[id(self.values.pop(slot))]
             return None
@@ -151,10 +160,10 @@ class Tape:
         for slot in operator.results:
             results.append(result := new_deferred(self._owner, slot, self._specs[slot]))
             self._results.append(weakref.ref(result))
-        if type(operator.kind) is Channels:
+        if node.offsets:
             args[0].pending.views += tuple(map(weakref.ref, results))
-            for view, (start, _) in zip(results, operator.kind.ranges, strict=True):
-                view.pending.view = View(args[0], start)
+            for view, offset in zip(results, node.offsets, strict=True):
+                view.pending.view = View(args[0], offset)
         return result if node.container is None else node.container(results)
 
     def _guard(self, new: Sequence[Any], kind: Kind) -> None:
@@ -185,7 +194,7 @@ class Tape:
         return Place(self.node, len(self._specs), known)
 
     def bookmark(
-        self, start: Place, x: Any, results: Sequence[Any], weight_ids: Collection[int]
+        self, start: Place, x: Any, results: Sequence[Any], owned: dict[int, Tensor]
     ) -> Bookmark | None:
         """None unless the operators since `start` made new `results` from `x` and new weights alone."""
         if not all(type(y) is Deferred and y.pending.value is None and not y.pending.view for y in results):
@@ -200,12 +209,14 @@ class Tape:
             self.place(x).x != x_slot
             or any(slot < start.slots and slot != x_slot for slot in (*read, *slots))
             or len({x_slot, *slots}) <= len(slots)
-            or not all(id(weight) in weight_ids for weight in weights.values())
+            or not all(id(weight) in owned for weight in weights.values())
         ):
             return None
         by_id = {id(weight): _slots[slot] for slot, weight in weights.items()}
-        forms = _forms(weights.values())
-        return Bookmark(self.node, self._specs[start.slots :], weights, by_id, forms, slots)
+        tensors = owned.values()
+        return Bookmark(
+            self.node, self._specs[start.slots :], weights, by_id, tensors, _forms(tensors), slots
+        )
 
     def jump(self, bookmark: Bookmark, x: Any) -> list[Deferred] | None:
         """Add what the bookmark did, from the place where it was made. Returns its results, if that works."""
@@ -214,9 +225,10 @@ class Tape:
             return None
         if not self._slot_by_id.keys().isdisjoint(bookmark.slot_by_id):
             return None
-        if _forms(bookmark.weights.values()) != bookmark.forms:
+        if _forms(bookmark.tensors) != bookmark.forms:
             return None
-        self._encode((x,), new := [], [])
+        new: list[Any] = []
+        self._encode((x,), new, [])
         tensors = [tensor for tensor in new if type(tensor) is not Deferred]
         if self._device.type == "cpu":
             tensors += bookmark.weights.values()

@@ -4,17 +4,19 @@ A call that was seen before at the same place costs one look-up: the checks of i
 shapes and the plans that follow are all cached on its node.
 """
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..runtime.torch_compat import storage_id
 from .lowering import Schedule
-from .operators import Call, Conv, Operator, Stock
-from .rules import OUT_OF_PLACE, RULES, Value, Verdict, known
+from .operators import Call, Operator, Stock
+from .rules import OUT_OF_PLACE, RULES, VIEWS, Value, Verdict, known
 from .spec import Spec
-from .work import work_of
+from .work import multiply_adds, work_of
 
 _MOST_BRANCHES = 16  # with more, some number among the arguments changes on every call
 
@@ -27,6 +29,7 @@ class Node:
         "depth",
         "new_specs",
         "next",
+        "offsets",
         "operator",
         "overwrites",
         "parent",
@@ -44,6 +47,7 @@ class Node:
         """Of the slots that the operator added: tensors that it was the first to read, then its results."""
         self.container: Callable[[list[Any]], Any] | None = None
         self.overwrites = False
+        self.offsets: Sequence[int] = ()
         self.schedule: Schedule | None = None
         """Where there is no operator: how to run those since the previous such node."""
         self.cut: tuple[int, ...] | None = None
@@ -89,26 +93,23 @@ class Node:
         ]
         if overwrites and results != [specs[sources[0]]]:
             return None
-        is_conv = isinstance(verdict.kind, Conv) or call.function in (torch.conv2d, torch.conv_transpose2d)
-        work = work_of(
-            [spec.shape for spec in results],
-            specs[sources[-1 if len(sources) < 2 else 1]].shape if is_conv else (),
-        )
+        work = 0.0
+        if call.function in VIEWS and isinstance(verdict.kind, Stock):
+            call = _in_any_layout(call, bool(verdict.offsets))
+        if not (verdict.offsets and isinstance(verdict.kind, Stock)):
+            depth = multiply_adds(call.function.__name__, [specs[slot].shape for slot in sources])
+            work = work_of([spec.shape for spec in results], depth)
         slots = range(len(specs), len(specs) + len(results))
         self.branches += 1
         node = Node(self, Operator(verdict.kind, call, sources, slots, results, work, self.depth))
-        node.new_specs, node.container, node.overwrites = (
-            [*new_specs, *results],
-            verdict.container,
-            overwrites,
-        )
+        node.new_specs, node.overwrites = [*new_specs, *results], overwrites
+        node.container, node.offsets = verdict.container, verdict.offsets
         return node
 
 
 def _probed(verdict: Verdict, call: Call, values: dict[int, Value]) -> Verdict | None:
-    """Run a stock operator once on uninitialised memory, for its results' shapes, strides and dtypes."""
-    assert isinstance(verdict.kind, Stock)
-    if not all(spec.dtype.is_floating_point for _, spec in values.values()):
+    """Run an operator once on uninitialised memory, for its results' shapes, strides and dtypes."""
+    if not values or not all(spec.dtype.is_floating_point for _, spec in values.values()):
         return None  # `x * 1` and `x * 1.0` would differ in dtype, yet have equal keys
     probes = {
         slot: torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
@@ -118,6 +119,23 @@ def _probed(verdict: Verdict, call: Call, values: dict[int, Value]) -> Verdict |
     results = [result] if isinstance(result, Tensor) else list(result)
     if any(out is probe or not out.numel() for out in results for probe in probes.values()):
         return None
+    is_view = storage_id(results[0]) == storage_id(next(iter(probes.values())))
     return Verdict(
-        verdict.kind, [*map(Spec.of, results)], None if isinstance(result, Tensor) else type(result)
+        verdict.kind,
+        [*map(Spec.of, results)],
+        None if isinstance(result, Tensor) else type(result),
+        [int(out.storage_offset()) for out in results] if is_view else (),
     )
+
+
+def _in_any_layout(call: Call, is_view: bool) -> Call:
+    """In the kernels' layout, `view` may fail, and `reshape` may share memory where stock's would copy."""
+    if is_view:
+        return call._replace(function=Tensor.reshape) if call.function is Tensor.view else call
+
+    @functools.wraps(call.function)
+    def copying(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        out = call.function(x, *args, **kwargs)
+        return out.clone() if storage_id(out) == storage_id(x) else out
+
+    return call._replace(function=copying)

@@ -10,9 +10,20 @@ from torch import Tensor
 _MULTIPLY_ADDS_PER_VALUE = 100  # about what a processor does in the time that it takes to write one value
 
 
-def work_of(results: Iterable[Sequence[int]], weight: Sequence[int] = ()) -> float:
-    """The values that an operator writes, plus a hundredth of its multiply-adds if it has a `weight`."""
-    multiply_adds = math.prod(weight[1:]) if weight else 0
+def multiply_adds(name: str, shapes: Sequence[Sequence[int]]) -> int:
+    """For each value of the result of the function of this name, on tensors of these shapes."""
+    first, second = (*shapes, *shapes)[:2] if shapes else ((), ())  # one tensor may be both arguments
+    if name in ("matmul", "__matmul__", "bmm", "mm"):
+        return first[-1]
+    if name == "scaled_dot_product_attention":
+        return 2 * second[-2]
+    if name == "multi_head_attention_forward":  # four projections, and two products with the sequence
+        return 4 * first[-1] + 2 * second[0]
+    return math.prod(second[1:]) if name.startswith(("conv", "linear", "deform_conv")) else 0
+
+
+def work_of(results: Iterable[Sequence[int]], multiply_adds: int) -> float:
+    """The values that an operator writes, plus a hundredth of its multiply-adds."""
     return sum(map(math.prod, results)) * (1 + multiply_adds / _MULTIPLY_ADDS_PER_VALUE)
 
 
@@ -30,8 +41,8 @@ def stock_work(
     if name == "__get__":
         return []
     cause = "is called with a dtype, shape or setting that has" if has_fused_form else "has"
-    weight = tensors[1].shape if name.startswith(("conv", "linear")) and len(tensors) > 1 else ()
-    return [Work(work_of([result.shape], weight), reason or f"{name.strip('_')} {cause} no fused form")]
+    amount = work_of([result.shape], multiply_adds(name, [x.shape for x in tensors if not x.is_nested]))
+    return [Work(amount, reason or f"{name.strip('_')} {cause} no fused form")]
 
 
 class Summary(NamedTuple):

@@ -51,7 +51,7 @@ class _Lender:
 
 
 class Body:
-    """Any detector's Python code runs on every call. That of an unedited one runs once for each shape.
+    """Any detector's Python code runs on every call. That of known blocks runs once for each shape.
 
     With `may_round`, the features of an unedited one stay in the session's precision.
     """
@@ -61,34 +61,29 @@ class Body:
     ) -> None:
         self._may_round = may_round and session.precision != torch.float32
         self._model, self._family, self._head, self._session = model, family, head, session
-        self._traces: dict[Any, Trace | None] = {}
+        self._traces: dict[Any, Trace] = {}
         self._layers = [*model.get_submodule("model").children()][:-1]
         self._layers += head.children()
         self._block: KnownBlock | None = None
 
     def trace_for(self, x: Tensor) -> Trace | None:
-        """None if the model's code must run."""
+        """None if the model's code must run, as it must for the first images of each shape."""
         known = known_code_of(self._session)
         known.check_classes()
         if (block := known.block(self._layers, is_private=True)) is not self._block:
             self._block, self._traces = block, {}
-        key = x.shape, x.stride()
-        if block is not None and key not in self._traces:
-            traces = {} if len(self._traces) >= _MOST_SHAPES else self._traces
-            self._traces = {**traces, key: self._trace(x)}
-        return self._traces.get(key)
+        return self._traces.get((x.shape, x.stride()))
 
-    def _trace(self, x: Tensor) -> Trace | None:
-        with Recorder(self._session, x.device) as recording:
-            features = self._features(x)
-            held, values = recording.tape.held(), recording.tape.values
-            is_whole = not (recording.schedules or recording.unrecorded) and values.get(0) is x
-            slots = [slot for feature in features for slot, tensor in held.items() if tensor is feature]
-            if not (is_whole and len(slots) == len(features)):
-                return None
-            schedule, values = recording.take_schedule(held)
+    def _trace(self, recording: Recorder, x: Tensor, features: Sequence[Tensor]) -> Trace | None:
+        """Take the recording's tape, if it alone makes the features from `x` and the model's own tensors."""
+        held, values = recording.tape.held(), recording.tape.values
+        slots = [slot for feature in features for slot, tensor in held.items() if tensor is feature]
+        is_own = values.get(0) is x and all(self._session.owns(values[slot]) for slot in values if slot)
+        if recording.schedules or not is_own or len(slots) != len(features):
+            return None
+        schedule, values = recording.take_schedule(held)
         del values[0]
-        return Trace(schedule, values, slots) if all(map(self._session.owns, values.values())) else None
+        return Trace(schedule, values, slots)
 
     def _features(self, x: Tensor) -> list[Tensor]:
         with self._family.redirected(self._head, functools.partial(self._family.head_maps, self._head)):
@@ -97,9 +92,19 @@ class Body:
     def run(self, x: Tensor, trace: Trace | None, finish: Callable[[Sequence[Tensor]], Result]) -> Result:
         """`finish(features)`, which must not keep them: their memory is used again."""
         if trace is None:
+            block, traces = self._block, self._traces
             with Recorder(self._session, x.device, is_graphable(x)) as recording:
-                features = recording.computed(self._features(x))
-            return finish(features)
+                recording.tape.is_in_known_code = block is not None
+                features = self._features(x)
+                if block is not None and block.may_be_skipped(recording, 0):
+                    trace = self._trace(recording, x, features)
+                if trace is None:
+                    features = recording.computed(features)
+            if trace is None:
+                return finish(features)
+            if len(traces) >= _MOST_SHAPES:
+                traces.clear()
+            traces[x.shape, x.stride()] = trace
         values = {0: x, **trace.values}
         with self._session.workspaces.lease() as workspace:
             stage = trace.only_plan() if self._may_round else None

@@ -1,24 +1,29 @@
-"""Tells which blocks run only known code, and whether anything that their code reads has been replaced."""
+"""Tells which blocks run only known code, and whether anything that their code reads has been replaced.
+
+Code is known if it is PyTorch's, if it is a known version of one of upstream's blocks, or if it is pure.
+"""
 
 import itertools
 import operator
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ..capture.recorder import Recorder
 from ..capture.tape import Bookmark
 from ..capture.torch_patches import is_torchs
 from ..capture.wrapping import forward_of, hook_tables, original
 from ..families.registry import is_stateless
 from ..runtime.torch_compat import own_buffers, own_modules, own_parameters
+from .purity import Proof
 
 _CALL_METHODS = "__call__", "_call_impl", "__getattr__", "__getattribute__"
 _MOST_BLOCKS = 2048  # a model that makes new modules as it runs would otherwise keep them all
-_CALLS_BETWEEN_LOOKS = 64  # at a block that is not known, whose hook may since have been removed
+_CALLS_BETWEEN_LOOKS = 256  # at a block that is not known, whose hook may since have been removed
 
 
 def _is_torchs_class(kind: type) -> bool:
@@ -47,7 +52,7 @@ def _has_own_methods(module: nn.Module) -> bool:
 class _Contents:
     """What some live tables, such as the values of a dictionary, held at one time."""
 
-    def __init__(self, tables: Sequence[Collection[Any]]) -> None:
+    def __init__(self, tables: Sequence[Iterable[Any]]) -> None:
         self._tables, self._held = tables, [*itertools.chain(*tables)]
 
     def is_current(self) -> bool:
@@ -55,30 +60,53 @@ class _Contents:
         return len(now) == len(self._held) and all(map(operator.is_, now, self._held))
 
 
+class _Premises:
+    """The present values of all that some proofs rest on, apart from the modules and their classes."""
+
+    def __init__(self, proofs: Sequence[Proof]) -> None:
+        reads = (read for proof in proofs for read in proof.reads)
+        self._reads = [*{(id(read.namespace), read.name): read for read in reads}.values()]
+        self._functions = [*dict.fromkeys(function for proof in proofs for function in proof.functions)]
+
+    def __iter__(self) -> Iterator[Any]:
+        values = [namespace.get(name) for namespace, name in self._reads]
+        for function in self._functions:
+            values += function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).values()
+        return iter(values)
+
+
 class KnownBlock:
     """Some modules that are all known, with their attributes, children, weights and hooks as they are now."""
 
-    def __init__(self, modules: Sequence[nn.Module], is_private: bool) -> None:
-        self._modules = [] if is_private else modules
+    def __init__(self, modules: Sequence[nn.Module], proofs: Sequence[Proof], is_private: bool) -> None:
+        self._modules, self._is_private = modules, is_private
         self._kinds = [*map(type, self._modules)]
         self._hooks = list({id(table): table for module in modules for table in hook_tables(module)}.values())
-        tables: list[Collection[Any]] = []
+        self._premises = _Contents([_Premises(proofs)] if proofs else [])
+        tables: list[Iterable[Any]] = []
         for module in self._modules:
             owned = vars(module), own_modules(module), own_parameters(module), own_buffers(module)
             tables += [table.values() for table in owned]
             tables += [value for value in vars(module).values() if type(value) is list]
         self._contents = _Contents(tables)
-        self.tensor_ids = {
-            id(x) for m in modules for x in (*own_parameters(m).values(), *own_buffers(m).values())
-        }
+        owned_tensors = (x for m in modules for x in (*own_parameters(m).values(), *own_buffers(m).values()))
+        self.tensors = {id(x): x for x in owned_tensors if x is not None}
+        self.is_useless = False
+        """Whether its code turned out to call something that cannot be recorded, or to change the block."""
         self.bookmarks: dict[Hashable, Bookmark | None] = {}
 
     def is_current(self) -> bool:
-        return (
-            not any(self._hooks)
-            and self._contents.is_current()
-            and [*map(type, self._modules)] == self._kinds
-        )
+        has_same_code = not any(self._hooks) and self._premises.is_current()
+        return has_same_code and (self._is_private or self._is_unchanged())
+
+    def _is_unchanged(self) -> bool:
+        return self._contents.is_current() and [*map(type, self._modules)] == self._kinds
+
+    def may_be_skipped(self, recording: Recorder, calls_as_written: int) -> bool:
+        """After a run of the block, before which the recording had made so many calls as written."""
+        is_recorded = recording.calls_as_written == calls_as_written and recording.is_listening()
+        self.is_useless = not (is_recorded and self._is_unchanged())
+        return not self.is_useless
 
 
 class KnownCode:
@@ -107,28 +135,37 @@ class KnownCode:
         """These layers, if they are known. With `is_private`, no other code can reach them."""
         key = is_private, *map(id, layers)
         block = self._blocks.get(key, 0)
+        if isinstance(block, KnownBlock) and block.is_useless:
+            block = _CALLS_BETWEEN_LOOKS
         if isinstance(block, KnownBlock) and block.is_current():
             return block
         if isinstance(block, int) and block:
             self._blocks[key] = block - 1
             return None
         modules = [module for layer in layers for module in layer.modules()]
-        new = KnownBlock(modules, is_private) if self._are_known(modules) else None
+        proofs = self._proofs(modules)
+        new = None if proofs is None else KnownBlock(modules, proofs, is_private)
         if len(self._blocks) > _MOST_BLOCKS:
             self._blocks.clear()
         self._blocks[key] = new or _CALLS_BETWEEN_LOOKS
         return new
 
-    def _are_known(self, modules: Sequence[nn.Module]) -> bool:
+    def _proofs(self, modules: Sequence[nn.Module]) -> list[Proof] | None:
+        """One for each module that needs it, or None unless all are known."""
         if kinds := {kind for module in modules for kind in type(module).__mro__[:-1]} - self._kinds.keys():
             self._kinds |= {kind: _is_plain_class(kind) for kind in kinds}
             self._classes = _Contents([vars(owner).values() for owner in (F, *self._kinds)])
+        proofs = []
         for module in modules:
             is_plain = all(self._kinds[kind] for kind in type(module).__mro__[:-1])
             if not is_plain or any(hook_tables(module)) or _has_own_methods(module):
-                return False
-            if (key := (type(module), forward_of(module))) not in self._samples:
-                if not _has_known_forward(module):
-                    return False
+                return None
+            if (key := (type(module), forward_of(module))) in self._samples:
+                continue
+            if _has_known_forward(module):
                 self._samples[key] = weakref.ref(module)
-        return True
+            elif (proof := Proof(module)).holds:
+                proofs.append(proof)
+            else:
+                return None
+        return proofs

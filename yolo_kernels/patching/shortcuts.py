@@ -1,8 +1,8 @@
 """Skips the Python code of known blocks, which record the same operators on every call.
 
 Recording YOLOv5s takes over a millisecond, which is longer than a GPU takes to run it. So the tape is
-bookmarked after a known block, and a later call jumps from the same place straight to the bookmark. In an
-unedited detector, all the layers before the head are one such block.
+bookmarked after a known block, and a later call jumps from the same place straight to the bookmark. In most
+detectors, all the layers before the head are one such block.
 """
 
 import functools
@@ -69,12 +69,12 @@ def _bookmarked(
         place = tape.place(x)
         if (bookmark := block.bookmarks.get((place, wiring))) and (results := tape.jump(bookmark, x)):
             return results
-    unrecorded, results = len(recording.unrecorded), compute()
-    if recording.tape is tape and len(recording.unrecorded) == unrecorded:
+    calls, results = recording.calls_as_written, compute()
+    if block.may_be_skipped(recording, calls) and recording.tape is tape:
         if len(block.bookmarks) >= _MOST_BOOKMARKS:
             block.bookmarks.clear()
         with without_torch_function():
-            block.bookmarks[place, wiring] = tape.bookmark(place, x, results, block.tensor_ids)
+            block.bookmarks[place, wiring] = tape.bookmark(place, x, results, block.tensors)
     return results
 
 

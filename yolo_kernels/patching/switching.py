@@ -66,7 +66,7 @@ def _switch_on(module: nn.Module, is_root: bool) -> None:
     owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
     if (is_root or registry.last_head(module)) and not owner.__module__.startswith("torch."):
         wrap(owner, "forward", call_forward)
-    elif registry.is_stateless(module):
+    elif _is_users(module):
         wrap(type(module), "__call__", call_block)
 
 
