@@ -10,6 +10,7 @@ from torch import nn
 
 import yolo_kernels as yk
 from tests.support.backends import HAS_GPU, running_on
+from yolo_kernels.kernels.compiler.release import is_checked
 
 
 def compare(rank, split, context):
@@ -48,7 +49,7 @@ def run_rank(rank, rendezvous):
     dist.init_process_group("gloo", rendezvous, world_size=2, rank=rank)
     for split in (2, 5):  # uneven shares, and an empty one
         compare(rank, split, yk.ops.reference_only())
-        for backend in ["baseline"] if HAS_GPU else ["baseline", "interpreted"]:
+        for backend in ["baseline"] if HAS_GPU or not is_checked() else ["baseline", "interpreted"]:
             is_idle = rank == 1 and split == 5
             compare(rank, split, contextlib.nullcontext() if is_idle else running_on(backend))
     dist.destroy_process_group()

@@ -161,9 +161,8 @@ class KeepKernels(TorchFunctionMode, TransparentMode):
                 return _concatenate(list(args[0]))
         elif function in _ACTIVATIONS and args and _has_kernel("batch_norm_act", args[0]):
             names = ("negative_slope", "inplace") if function is F.leaky_relu else ("inplace",)
-            return _activate(
-                args[0], _ACTIVATIONS[function], **dict(zip(names, args[1:], strict=False)), **kwargs
-            )
+            named = {names[index]: value for index, value in enumerate(args[1:])}
+            return _activate(args[0], _ACTIVATIONS[function], **named, **kwargs)
         return function(*args, **kwargs)
 
 

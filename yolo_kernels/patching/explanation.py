@@ -1,5 +1,6 @@
 """`explain`."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -34,12 +35,26 @@ class Row(NamedTuple):
     """Of the block's work, that which is fused."""
 
 
+class Unfused(NamedTuple):
+    """Work that a block's own code runs as written, apart from that of the blocks inside it."""
+
+    name: str
+    type: str
+    reason: str
+    share: float
+    """Of the whole model's work."""
+
+
 class Explanation(list[Row]):
     """One row per block. It prints as one line, and with `details` as a table under that line."""
 
-    def __init__(self, rows: Iterable[Row], summary: Summary, details: bool) -> None:
+    def __init__(
+        self, rows: Iterable[Row], summary: Summary, details: bool, unfused: Iterable[Unfused] = ()
+    ) -> None:
         super().__init__(rows)
         self.share, self.reason = summary
+        self.unfused = list(unfused)
+        """The largest first."""
         self._details = details
 
     def __repr__(self) -> str:
@@ -73,7 +88,7 @@ def obstacle(model: nn.Module, x: Tensor) -> str | None:
     return None
 
 
-def _made_up_input(model: nn.Module) -> Tensor:
+def made_up_input(model: nn.Module) -> Tensor:
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     if first is None:
         raise ValueError(
@@ -105,6 +120,12 @@ class _LocalBatchNorm(BatchNorm):
 
     def _check_input_dim(self, _: Tensor) -> None:
         pass
+
+
+def stop_synchronizing(twin: nn.Module) -> None:
+    for module in twin.modules():
+        if type(module) is nn.SyncBatchNorm:
+            module.__class__ = _LocalBatchNorm  # type: ignore[assignment]
 
 
 class _Mark(NamedTuple):
@@ -158,6 +179,19 @@ class _Spans:
         return [work for marks in self._marks[block] for work in self.between(*marks)]
 
 
+def _unfused(
+    works: list[Work], spans: _Spans, model: nn.Module, blocks: dict[str, nn.Module]
+) -> list[Unfused]:
+    """Charges each piece of work to the innermost block that did it. `blocks` has parents first."""
+    owners = {id(work): (name, block) for name, block in blocks.items() for work in spans.work(block)}
+    total, shares = sum(work.amount for work in works), Counter[tuple[str, str, str]]()
+    for work in works:
+        if work.reason and work.amount:
+            name, block = owners.get(id(work), ("", model))
+            shares[name, type(block).__name__, work.reason] += work.amount / total  # type: ignore[assignment]
+    return [Unfused(*key, share) for key, share in shares.most_common()]
+
+
 def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanation:
     """What share of the model's work a call would fuse now, and the main reason for the rest.
 
@@ -170,16 +204,14 @@ def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanatio
     is_made_up, twin = not inputs, copy_of(model)
     if not is_switched_on(twin) and is_switched_on(model):
         patch(twin)  # a copy of a GraphModule has lost its attributes
-    inputs = inputs or (_made_up_input(twin),)
+    inputs = inputs or (made_up_input(twin),)
     blocks = {name: m for name, m in modules_of(twin) if not type(m).__module__.startswith("torch.")}
     x = entry.first_tensor(inputs)
     if isinstance(x, Tensor) and (reason := obstacle(twin, x)):
         rows = (Row(name, type(block).__name__, None, reason, 0.0) for name, block in blocks.items())
         return Explanation(rows, Summary(0.0, reason), details)
 
-    for module in twin.modules():
-        if type(module) is nn.SyncBatchNorm:
-            module.__class__ = _LocalBatchNorm  # type: ignore[assignment]
+    stop_synchronizing(twin)
     spans = _Spans(blocks.values())
     start = spans.mark()
     gpus = {p.device.index for p in twin.parameters() if p.is_cuda}
@@ -196,11 +228,12 @@ def explain(model: nn.Module, *inputs: Any, details: bool = False) -> Explanatio
                 f"the model failed on a made-up batch ({error}). Pass one: explain(model, images)"
             ) from error
         raise
-    whole = summarize(spans.between(start, spans.mark()))
+    works = spans.between(start, spans.mark())
     backend = next((BATCH_NORM.backend(recording.device).name for recording in spans.finished), None)
 
     def row(name: str, block: nn.Module) -> Row:
         share, reason = summarize(spans.work(block))
         return Row(name, type(block).__name__, backend if share >= 0.5 else None, reason, share)
 
-    return Explanation((row(*item) for item in blocks.items()), whole, details)
+    rows = (row(*item) for item in blocks.items())
+    return Explanation(rows, summarize(works), details, _unfused(works, spans, twin, blocks))
