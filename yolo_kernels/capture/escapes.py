@@ -23,7 +23,8 @@ from .bytecode import may_tell_tensor_types
 # Among PyTorch's native functions, these only read a setting or serve `__torch_function__` itself.
 _HARMLESS = (
     *"get_ _get_ is_ _is_ _has_ _len_ _are_ _top_ _log_ _storage_id _cuda_get _cuda_is".split(),
-    *"_pop_torch_function _push_on_torch_function _set_grad_enabled __enter__ __exit__ __instancecheck__".split(),
+    *"_pop_torch_function _push_on_torch_function _set_grad_enabled __enter__ __exit__".split(),
+    "__instancecheck__",
 )
 _TYPE_BLIND = frozenset(
     {"torch", "yolo_kernels", *sys.stdlib_module_names}
