@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ..plan.params import ConvParams
 from ..runtime.normalization import NormActArgs
-from .operators import Activation, Call, Concat, Conv, Kind, MaxPool, Norm, Operator
+from .operators import Activation, Concat, Conv, Kind, MaxPool, Norm, Operator, Stock
+from .reductions import faster_reduction
+from .spec import Spec
 
 
 class Layer(NamedTuple):
@@ -80,7 +82,8 @@ class Group(NamedTuple):
 class _Graph:
     """The groups so far, by their first results, in the order in which they can run."""
 
-    def __init__(self, operators: Sequence[Operator], wanted: Collection[int]) -> None:
+    def __init__(self, operators: Sequence[Operator], specs: Sequence[Spec], wanted: Collection[int]) -> None:
+        self.specs = specs
         self.groups: dict[int, Group] = {}
         self.readers = Counter(slot for operator in operators for slot in operator.sources)
         self.readers.update(wanted)
@@ -167,32 +170,20 @@ def _pyramid(graph: _Graph, group: Group) -> Group:
     return group
 
 
-def _without_indices(graph: _Graph, group: Group) -> Group:
-    """Attention blocks take maxima and drop the indices. `amax` finds none, and is up to ten times faster.
-
-    It shares the gradient among ties, so it serves only in inference.
-    """
+def _reduction(graph: _Graph, group: Group) -> Group:
     last = group.operators[-1]
-    call, out = last.call, last.specs[0]
-    if out.requires_grad or len(last.sources) != 1 or len(out.shape) != 4:
-        return group
-    if (
-        call.function in (torch.max, Tensor.max)
-        and len(last.results) == 2
-        and not graph.readers[last.results[1]]
-    ):
-        last = last._replace(call=call._replace(function=torch.amax), results=last.results[:1])
-    elif call.function is F.adaptive_max_pool2d and len(last.results) == 1 and out.shape[2:] == (1, 1):
-        last = last._replace(call=Call(torch.amax, (call.args[0], (2, 3), True), ()))
-    return group._replace(operators=(*group.operators[:-1], last))
+    if isinstance(group.kind, Stock) and len(last.sources) == 1:
+        is_read = [bool(graph.readers[slot]) for slot in last.results]
+        return group._replace(operators=(faster_reduction(last, graph.specs[last.sources[0]], is_read),))
+    return group
 
 
-def fuse(operators: Sequence[Operator], wanted: Collection[int]) -> list[Group]:
+def fuse(operators: Sequence[Operator], specs: Sequence[Spec], wanted: Collection[int]) -> list[Group]:
     """Group the operators. No slot in `wanted` disappears inside a group."""
-    graph = _Graph(operators, wanted)
+    graph = _Graph(operators, specs, wanted)
     for operator in operators:
         group = Group(operator.kind, (operator,))
-        for fusion in (_spelled_out_activation, _layer, _pyramid, _without_indices):
+        for fusion in (_spelled_out_activation, _layer, _pyramid, _reduction):
             group = fusion(graph, group)
         graph.groups[operator.results[0]] = group
     return list(graph.groups.values())

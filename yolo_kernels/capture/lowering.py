@@ -131,7 +131,7 @@ class Schedule:
                 )
             elif isinstance(kind, Known):
                 lasting.update(kind.state)
-        rows = _cut(fuse(operators, held), {slot for slot in held if specs[slot].requires_grad})
+        rows = _cut(fuse(operators, specs, held), {slot for slot in held if specs[slot].requires_grad})
         self.segments: list[Segment] = []
         wanted = set(held)
         for row in reversed(rows):
