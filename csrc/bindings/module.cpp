@@ -1,4 +1,6 @@
 // The Python module. Each back end is a submodule, and all have the same function names.
+#include "bindings/loops.h"
+#include "bindings/pictures.h"
 #include "bindings/record_casters.h"
 
 #ifdef __x86_64__
@@ -180,6 +182,8 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
   bind_convolutions(module.def_submodule(#name), name::choose_algorithm, name::has_fast_products,           \
                     name::packed_weight_size, name::pack_weight, name::convolve, name::convolve_with_stats, \
                     name::convolution_gradients);                                                           \
+  bind_loops(module.def_submodule(#name), name::trace_loops);                                               \
+  bind_warp(module.def_submodule(#name), name::warp_pictures);                                              \
   bind_frozen(module.def_submodule(#name), name::run_network, name::screen, name::predict)
 
 // A CPU submodule exists only if this processor can run it.

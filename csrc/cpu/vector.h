@@ -1,5 +1,6 @@
 // A register of floats, and its loads and stores. Every file in cpu/ is compiled once per instruction set,
-// with YK_ISA naming the namespace. Intrinsics appear only here, each beside a portable form.
+// with YK_ISA naming the namespace. Intrinsics appear here and in a few hot loops, each beside a portable
+// form.
 #pragma once
 
 #include <algorithm>

@@ -22,6 +22,7 @@ def test_convolutions_on_neon(tmp_path):
         "conv/statistics",
         "conv/winograd",
         "gemm/gemm",
+        "threads/run_tasks",
     )
     sources = [
         ROOT / "tests/support/convolution_driver.cpp",

@@ -35,6 +35,7 @@ def test_only_files_whose_results_pick_no_branch_may_fuse():
         "pool",
         "loss/detection_loss",
         "aligned_loss/assignment",
+        "threads/run_tasks",
     )
     assert unfused == {f"cpu/{name}.cpp" for name in names}
 
