@@ -91,7 +91,19 @@ class Layer(NamedTuple):
             results[f"sums {i}"] = torch.stack(request.sums) if request and request.sums else None
         return {name: result for name, result in results.items() if result is not None}
 
-    def expected(self):
+    def in_bfloat16(self):
+        def rounded(x):
+            return x if x is None else arrange(x.bfloat16(), "channels_last_slice")
+
+        return self._replace(
+            operands=[operand._replace(x=rounded(operand.x)) for operand in self.operands],
+            requests=[own and own._replace(addend=rounded(own.addend)) for own in self.requests],
+            weight=self.weight.bfloat16(),
+            grad_outs=[*map(rounded, self.grad_outs)],
+        )
+
+    def expected(self, stored=None):
+        """With the convolution's `stored` output, rounding cannot put the two on either side of a kink."""
         affines = [norm and leaves(norm) for _, norm, _ in self.operands]
         inputs = [
             applied(exact(x), norm, affine, False) if norm else exact(x).requires_grad_()
@@ -103,6 +115,8 @@ class Layer(NamedTuple):
         weight = exact(self.weight).requires_grad_()
         convolved = F.conv2d(torch.cat(enlarged, 1), weight, None, *self.geometry[1:])
         results, loss = {"convolved": convolved}, 0
+        if stored is not None:
+            convolved = convolved + (stored - convolved).detach()
         for i, x in enumerate(convolved.split([x.shape[1] for x in self.grad_outs], 1)):
             loss += (
                 applied(x, self.norms[i], leaves(self.norms[i]), self.training) * self.grad_outs[i]
@@ -119,6 +133,11 @@ class Layer(NamedTuple):
             results[f"operand {i}"] = x.grad if request else None
             results[f"sums {i}"] = torch.stack([leaf.grad for leaf in affine]) if request and affine else None
         return {name: result.detach() for name, result in results.items() if result is not None}
+
+
+EACH_PRECISION = pytest.mark.parametrize(
+    "convert", [lambda case: case, Layer.in_bfloat16], ids=["float32", "bfloat16"]
+)
 
 
 def layer(kind, images, size, inputs, outputs, scales=None, act="silu", geometry=None):
@@ -185,9 +204,10 @@ def errors(results, expected):
 
 def check(case, kernels):
     kernels.calls.clear()
-    found = errors(results := case.run(kernels), case.expected())
+    results, is_half = case.run(kernels), case.weight.dtype == torch.bfloat16
+    found = errors(results, case.expected(results["convolved"] if is_half else None))
     assert "convolution_gradients" in kernels.calls
-    assert all(error < 1e-5 for error in found.values()), found
+    assert all(error < (2**-7 if is_half else 1e-5) for error in found.values()), found
     return results
 
 
@@ -197,6 +217,17 @@ def test_random_layers(kernels, kind):
         check(random_layer(kind, seed), kernels)
 
 
+@EACH_GEOMETRY
+def test_random_layers_in_bfloat16(kernels, kind):
+    for seed in range(25, 45):
+        check(random_layer(kind, seed).in_bfloat16(), kernels)
+
+
+@pytest.mark.parametrize("kind", ["3x3", "3x3-stride-2", "3x3-depthwise"])
+def test_an_upsampled_operand_under_a_larger_kernel(kernels, kind):
+    check(layer(kind, 2, (12, 18), [20, 7], [9], [2, 1]), kernels)
+
+
 LARGE = {
     "parts and statistics": ("1x1", 3, (52, 44), [9, 12], [5, 6], [2, 1]),
     "slices": ("1x1", 1, (13, 20), [470], [390]),
@@ -204,6 +235,7 @@ LARGE = {
     "chunks and pieces": ("3x3", 1, (3, 5), [120], [260]),
     "parts that start inside an image": ("3x3", 3, (90, 66), [18], [9]),
     "parts at stride 2": ("3x3-stride-2", 1, (263, 130), [5, 3], [7]),
+    "chunks at stride 2": ("3x3-stride-2", 1, (9, 13), [70], [51]),
     "parts of a stem": ("stem", 2, (140, 134), [3], [10]),
     "parts, strips and panels of a 3x3 stem": ("3x3-stem", 2, (24, 230), [3], [70, 3]),
     "depthwise parts and statistics": ("3x3-depthwise", 3, (31, 27), [20], None),
@@ -212,8 +244,9 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_work_that_is_split_gives_the_same_bits_on_any_number_of_threads(kernels, name):
-    case, results = layer(*LARGE[name]), []
+@EACH_PRECISION
+def test_work_that_is_split_gives_the_same_bits_on_any_number_of_threads(kernels, name, convert):
+    case, results = convert(layer(*LARGE[name])), []
     for count in (1, 2, 7):
         with threads(count):
             results.append(check(case, kernels) if count == 1 else case.run(kernels))
@@ -253,10 +286,23 @@ def test_as_accurate_as_the_library_within_a_small_factor(kind):
 
 
 @EACH_GEOMETRY
+def test_bfloat16_is_as_accurate_as_the_library(kind):
+    case = layer(kind, 2, (24, 24), [3 if "stem" in kind else 48], [48]).in_bfloat16()
+    expected, kernels = case.expected(), loading.cpu().kernels
+    ours, library = (errors(case.run(kernels, backend), expected) for backend in (CpuConv, AtenConv))
+    # The statistics are a few numbers whose errors are mostly chance.
+    assert all(ours[name] < 1.05 * library[name] for name in ours if "statistics" not in name), (
+        ours,
+        library,
+    )
+
+
+@EACH_GEOMETRY
+@EACH_PRECISION
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 @pytest.mark.parametrize("source", ["operand", "weight", "gradient"])
-def test_values_that_are_not_finite_reach_the_gradients(kernels, kind, source, value):
-    case = layer(kind, 2, (10, 10), [3], [5])._replace(training=False)
+def test_values_that_are_not_finite_reach_the_gradients(kernels, kind, source, value, convert):
+    case = convert(layer(kind, 2, (10, 10), [3], [5]))._replace(training=False)
     tensor = {"operand": case.operands[0].x, "weight": case.weight, "gradient": case.grad_outs[0]}[source]
     # The oracle multiplies by the padding's zeros, which the depthwise kernels skip, as oneDNN does.
     place = tensor.shape[2] // 2 if "depthwise" in kind else -1

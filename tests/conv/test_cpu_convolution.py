@@ -182,7 +182,7 @@ def test_the_back_end_agrees_with_aten(kernels):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dilation", "groups"), [(torch.bfloat16, 1, 1), (torch.float32, 2, 1), (torch.float32, 1, 2)]
+    ("dtype", "dilation", "groups"), [(torch.float16, 1, 1), (torch.float32, 2, 1), (torch.float32, 1, 2)]
 )
 def test_what_the_back_end_declines(dtype, dilation, groups):
     backend, plain = CpuConv(None), ConvProblem(KINDS["direct"][1], torch.float32, 8, (8,))

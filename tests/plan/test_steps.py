@@ -75,9 +75,9 @@ def test_a_bare_convolution_takes_no_extra_pass():
     bare, biased = (single(lambda net, x, b=b: net.conv(x, 8, norm=None, act="none", bias=b)) for b in (0, 1))
     assert work(bare) == {"convolve_with_stats": 1, "convolution_gradients": 1}
     assert work(biased) == {"convolve": 1, "batch_norm_backward": 1, "convolution_gradients": 1}
-    assert work(bare, torch.bfloat16) == {"convolution": 1}
+    assert work(bare, torch.float16) == {"convolution": 1}
     with torch.no_grad():
-        assert work(bare, torch.bfloat16) == {"convolution": 1}
+        assert work(bare, torch.float16) == {"convolution": 1}
 
 
 def test_a_depthwise_convolution_has_kernels_of_its_own():
@@ -86,7 +86,7 @@ def test_a_depthwise_convolution_has_kernels_of_its_own():
 
 
 def test_the_back_ends_are_listed_in_the_order_that_they_are_tried():
-    assert conv_backends(loading.cpu()) == ["C++ (float32)", "PyTorch's"]
+    assert conv_backends(loading.cpu()) == ["C++", "PyTorch's"]
 
 
 def ghost(net, x):

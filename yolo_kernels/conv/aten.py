@@ -52,6 +52,7 @@ def _convolution_backward(
 
 class AtenConv:
     name = "PyTorch's"
+    packs_weights = False
 
     def __init__(self, kernels: LayerKernels) -> None:
         self.kernels = kernels
@@ -95,21 +96,4 @@ class AtenConv:
         grad_x, grad_weight = _convolution_backward(
             gradient, joined, weight, geometry, any(requests), needs_weight
         )
-        if grad_x is None:
-            return [None] * len(operands), grad_weight
-        parts = split_channels(grad_x, [operand.x.shape[1] for operand in operands])
-        return [*map(self._operand_gradient, operands, parts, requests)], grad_weight
-
-    def _operand_gradient(
-        self, operand: Operand, part: Tensor, request: InputGradRequest | None
-    ) -> Tensor | None:
-        if request is None:
-            return None
-        gradient = maps.upsampling_gradient(part, operand.scale)
-        if request.addend is not None:
-            gradient.add_(request.addend)
-        if request.sums and operand.norm:
-            self.kernels.batch_norm_backward(
-                operand.x, gradient, None, True, operand.norm, True, *request.sums, 0
-            )
-        return gradient
+        return maps.operand_gradients(self.kernels, grad_x, operands, requests), grad_weight

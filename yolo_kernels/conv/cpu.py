@@ -1,4 +1,4 @@
-"""The back end of our own float32 CPU kernels: direct, Winograd and depthwise convolutions.
+"""The back end of our own CPU kernels: direct, Winograd and depthwise convolutions.
 
 In training they write out neither an activation nor the gradient at a BatchNorm's input.
 """
@@ -26,9 +26,11 @@ from ..kernels.convolver import (
 )
 from ..kernels.interfaces import CpuConvKernels
 from ..kernels.precision import left_to_onednn
+from . import operands as maps
 from .arenas import WeightArena
 from .packed_weights import cached_values, pack_values
 
+MAP_DTYPES = torch.float32, torch.bfloat16
 DIRECT = 0  # the algorithm that takes any kernel size and stride
 
 _WINOGRAD_BACKWARD = Geometry((3, 3), (1, 1), (1, 1)), Geometry((3, 3), (2, 2), (1, 1))
@@ -70,29 +72,38 @@ def _input_grad(operand: Operand, request: InputGradRequest | None) -> InputGrad
 
 
 class CpuConv:
-    name = "C++ (float32)"
+    name = "C++"
+    packs_weights = True
 
     def __init__(self, kernels: CpuConvKernels) -> None:
         self.kernels = kernels
 
     def supports(self, problem: ConvProblem) -> bool:
         geometry = problem.geometry
-        if problem.dtype != torch.float32 or geometry.dilation != (1, 1):
+        if (
+            problem.dtype not in MAP_DTYPES
+            or geometry.dilation != (1, 1)
+            or left_to_onednn(self.kernels, problem)
+        ):
             return False
         if geometry.groups > 1:
-            is_depthwise = problem.inputs == geometry.groups and problem.outputs == (geometry.groups,)
-            return is_depthwise and not (problem.is_backward and problem.upsamples)
+            return problem.inputs == geometry.groups and problem.outputs == (geometry.groups,)
         if not problem.is_backward or geometry == POINTWISE:
             return True
         most_inputs = _MOST_STEM_INPUTS if geometry == _STEM else _MOST_IMAGE_INPUTS
         is_stem = problem.inputs <= most_inputs and not problem.needs_dgrad
-        return (geometry in _WINOGRAD_BACKWARD or is_stem) and not problem.upsamples
+        return geometry in _WINOGRAD_BACKWARD or is_stem
 
     def packed(
-        self, weight: Tensor, geometry: Geometry, widths: Sequence[int], size: Sequence[int]
+        self,
+        weight: Tensor,
+        geometry: Geometry,
+        widths: Sequence[int],
+        size: Sequence[int],
+        dtype: torch.dtype = torch.float32,
     ) -> Packed:
-        """The weight for an output of `size`: images, height and width."""
-        algorithm = self.kernels.choose_algorithm(weight, geometry, size, False)
+        """The weight for an output of `dtype`, and of `size`: images, height and width."""
+        algorithm = self.kernels.choose_algorithm(weight, geometry, size, False, dtype)
         if math.prod(size) > _MOST_CACHED_PIXELS:
             return pack(self.kernels, weight, widths, algorithm)
         return Packed(cached_values(self.kernels, weight, widths, algorithm), algorithm)
@@ -102,7 +113,9 @@ class CpuConv:
     ) -> None:
         images, _, height, width = results[0].out.shape
         widths = [result.out.shape[1] for result in results]
-        values, algorithm = self.packed(weight, geometry, widths, (images, height, width))
+        values, algorithm = self.packed(
+            weight, geometry, widths, (images, height, width), results[0].out.dtype
+        )
         self.kernels.convolve(operands, values, geometry, algorithm, results)
 
     def convolve_with_stats(
@@ -124,7 +137,17 @@ class CpuConv:
         requests: Sequence[InputGradRequest | None],
         needs_weight: bool,
     ) -> tuple[list[Tensor | None], Tensor | None]:
-        grad_weight = empty_like(weight) if needs_weight else None
+        if geometry != POINTWISE and any(operand.scale > 1 for operand in operands):
+            # The kernel cannot add up an upsampled pixel's gradients across tiles.
+            whole, request = (
+                Operand(maps.joined(self.kernels, operands)),
+                InputGradRequest() if any(requests) else None,
+            )
+            (gradient,), grad_weight = self.convolve_backward(
+                [whole], None, weight, geometry, groups, [request], needs_weight
+            )
+            return maps.operand_gradients(self.kernels, gradient, operands, requests), grad_weight
+        grad_weight = empty_like(weight, torch.float32) if needs_weight else None
         input_grads = [*map(_input_grad, operands, requests)]
         channels, start = sum(operand.x.shape[1] for operand in operands), 0
         # An upsampled operand's products are taken at its own size, so each scale gets a call of its own.
@@ -154,12 +177,15 @@ class PrepackedCpuConv(CpuConv):
         self._arena, self._lock = WeightArena(), threading.Lock()
 
     def supports(self, problem: ConvProblem) -> bool:
-        if problem.dtype not in (torch.float32, self.precision) or left_to_onednn(self.kernels, problem):
-            return False
-        return super().supports(problem._replace(dtype=torch.float32))
+        return problem.dtype in (torch.float32, self.precision) and super().supports(problem)
 
     def packed(
-        self, weight: Tensor, geometry: Geometry, widths: Sequence[int], size: Sequence[int]
+        self,
+        weight: Tensor,
+        geometry: Geometry,
+        widths: Sequence[int],
+        size: Sequence[int],
+        dtype: torch.dtype = torch.float32,
     ) -> Packed:
         algorithm = self.kernels.choose_algorithm(weight, geometry, size, True, self.precision)
         key = weight.data_ptr(), algorithm

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.convolver import Operand, new_map, split_channels
+from ..kernels.convolver import InputGradRequest, Operand, new_map, split_channels
 from ..kernels.interfaces import LayerKernels
 
 
@@ -63,5 +63,34 @@ def upsampling_gradient(gradient: Tensor, scale: int) -> Tensor:
         return gradient
     images, channels, height, width = gradient.shape
     out = new_map(gradient, (images, channels, height // scale, width // scale))
+    if gradient.is_cpu:  # where `torch.sum` takes 25 times as long
+        return torch.ops.aten.avg_pool2d.out(gradient, (scale, scale), divisor_override=1, out=out)
     torch.sum(_cells(gradient, scale), (2, 4), out=out.permute(0, 2, 3, 1))
     return out
+
+
+def operand_gradients(
+    kernels: LayerKernels,
+    gradient: Tensor | None,
+    operands: Sequence[Operand],
+    requests: Sequence[InputGradRequest | None],
+) -> list[Tensor | None]:
+    """Answers each operand's request, given the gradient of `joined(operands)`, which it may overwrite."""
+    if gradient is None:
+        return [None] * len(operands)
+    parts = split_channels(gradient, [operand.x.shape[1] for operand in operands])
+    return [
+        request and _operand_gradient(kernels, part, operand, request)
+        for part, operand, request in zip(parts, operands, requests, strict=True)
+    ]
+
+
+def _operand_gradient(
+    kernels: LayerKernels, part: Tensor, operand: Operand, request: InputGradRequest
+) -> Tensor:
+    gradient = upsampling_gradient(part, operand.scale)
+    if request.addend is not None:
+        gradient.add_(request.addend)
+    if request.sums and operand.norm:
+        kernels.batch_norm_backward(operand.x, gradient, None, True, operand.norm, True, *request.sums, 0)
+    return gradient

@@ -35,7 +35,7 @@ def pack_values(
 ) -> Tensor:
     """`widths` gives the channels of each output group."""
     size = kernels.packed_weight_size(weight, widths, algorithm)
-    values = arena.take(size) if arena else empty(weight, (size,))
+    values = arena.take(size) if arena else empty(weight, (size,), torch.float32)
     kernels.pack_weight(weight, widths, algorithm, values)
     return values
 
@@ -43,7 +43,7 @@ def pack_values(
 def _bits(weight: Tensor) -> Tensor | None:
     """A dense weight's memory as 64-bit words, which compare twice as fast as floats and even as NaNs."""
     is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
-    if not is_dense or weight.numel() % 2 or weight.storage_offset() % 2:
+    if not is_dense or weight.numel() % 4 or weight.storage_offset() % 4:
         return None
     return weight.detach().as_strided((weight.numel(),), (1,)).view(torch.int64)
 

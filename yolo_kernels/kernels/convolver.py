@@ -116,8 +116,6 @@ class ConvProblem(NamedTuple):
     inputs: int
     outputs: tuple[int, ...]
     """The channels of each output group."""
-    upsamples: bool = False
-    """Whether any operand has a scale above 1."""
     is_backward: bool = False
     needs_dgrad: bool = False
 
@@ -127,6 +125,11 @@ class ConvBackend(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def packs_weights(self) -> bool:
+        """Whether it reorders each weight itself. It then has no favourite layout, and its forward pass also
+        takes a float32 weight with half-precision maps."""
 
     def supports(self, problem: ConvProblem, /) -> bool: ...
 

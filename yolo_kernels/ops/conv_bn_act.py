@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..conv.autotune.backend import forced_choice
 from ..kernels.convolver import Geometry
-from ..plan.bind import Refusal, bind, runs_in_float32
+from ..plan.bind import Refusal, bind, runs_on_cpu_kernels
 from ..plan.builder import Builder
 from ..plan.ir import Plan
 from ..plan.params import ConvParams
@@ -93,7 +93,7 @@ def _gains_by_plan(x: Tensor, weight: Tensor, groups: int) -> bool:
     if backend.cpu_conv:
         if weight.shape[2:] == (1, 1) and not prefers_channels_last(x):
             return False  # it would gain no more than the transpositions cost
-        return runs_in_float32(x) and x.numel() * weight.numel() >= _LEAST_PRODUCTS * x.shape[1]
+        return runs_on_cpu_kernels(x) and x.numel() * weight.numel() >= _LEAST_PRODUCTS * x.shape[1]
     if not (backend.triton_conv and prefers_channels_last(x)):
         return False
     return not x.is_cuda or x.numel() >= _LEAST_GPU_ELEMENTS or forced_choice() == "triton"

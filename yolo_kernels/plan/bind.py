@@ -13,9 +13,11 @@ from torch import Tensor
 
 from ..conv import backends
 from ..conv.autotune.backend import current_mode
+from ..conv.cpu import MAP_DTYPES
 from ..kernels.convolver import ConvBackend
 from ..kernels.interfaces import LayerKernels
 from ..kernels.loading import Backend
+from ..kernels.precision import uses_amx
 from ..kernels.recording import recordable
 from ..runtime.checks import ArgumentError
 from ..runtime.dispatch import KERNEL_DTYPES, Op, is_traced
@@ -74,7 +76,7 @@ def bind(plan: Plan, params: Params, inputs: Sequence[Tensor]) -> BoundPlan | Re
         x if x is None else (type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
         for x in (*inputs, *tensors)
     ]
-    signature = backend, backend.triton_conv and current_mode(), _autocast_dtype(first), *settings, *forms
+    signature = backend, backend.triton_conv and current_mode(), autocast_dtype(first), *settings, *forms
     schedules = plan.cache.setdefault(Schedule, {})
     if (schedule := schedules.get(signature)) is None:
         if len(schedules) >= _MOST_SCHEDULES:
@@ -86,12 +88,14 @@ def bind(plan: Plan, params: Params, inputs: Sequence[Tensor]) -> BoundPlan | Re
     return BoundPlan(plan, params, dict(zip(schedule.keys, present, strict=True)), schedule)
 
 
-def runs_in_float32(x: Tensor) -> bool:
-    """Whether a convolution of `x` would. On a CPU, only those run on our own kernels."""
-    return x.dtype == torch.float32 and _autocast_dtype(x) is None
+def runs_on_cpu_kernels(x: Tensor) -> bool:
+    """Whether a convolution of `x` would, as far as its dtype, autocast and the processor decide."""
+    kernels, wanted = Op.registry["batch_norm_act"].select(x).cpu_conv, autocast_dtype(x)
+    dtype = wanted if wanted and x.dtype in KERNEL_DTYPES else x.dtype
+    return kernels is not None and dtype in MAP_DTYPES and not uses_amx(kernels, dtype)
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
     kind = x.device.type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
@@ -109,7 +113,7 @@ def _schedule(plan: Plan, params: Params, inputs: Sequence[Tensor], backend: Bac
     if any(x.device != device for x in (*inputs, *convolved)):
         return Refusal("its inputs and weights are on several devices")
     dtypes = {x.dtype for x in (*inputs, *convolved)}
-    autocast = _autocast_dtype(inputs[0]) if convolved else None
+    autocast = autocast_dtype(inputs[0]) if convolved else None
     if not dtypes <= KERNEL_DTYPES or (len(dtypes) > 1 and not autocast):
         return Refusal(f"its inputs and weights have the dtypes {sorted(map(str, dtypes))}")
     try:

@@ -40,7 +40,7 @@ void BatchStats::add(int64_t part, const Tiling& tiling, const Task& task, Vecto
 }
 
 void BatchStats::record(int64_t first, const OutputGroup& group) const {
-  const double count = map_.images * map_.pixels;
+  const double count = out_.shape[0] * map_.pixels;
   for (int64_t c = first; c < first + group.channels; ++c) {
     auto pivot = [&](int64_t part) -> double { return pivots_[part * columns_ + c / kLanes][c % kLanes]; };
     double mean = 0, squares = 0;
@@ -67,15 +67,18 @@ int64_t BatchStats::sum(const Tiling& tiling, const Task& task, const Vector* pi
                       pixels = std::min(region.width, width - region.left);
         total += rows * pixels;
         for (int64_t y = region.top; y < region.top + rows; ++y) {
-          const float* const row = map_.at(0, 0, (region.image * height + y) * width + region.left);
-          for_each_vector(0, map_.channels, [&](int64_t c, int count) YK_LAMBDA {
-            const Vector pivot = pivots[c / kLanes];
-            Vector first{}, second{};
-            for (int64_t x = 0; x < pixels; ++x) {
-              const Vector difference = load(row + x * step + c, count) - pivot;
-              first += difference, second += difference * difference;
-            }
-            sums[2 * (c / kLanes)] += first, sums[2 * (c / kLanes) + 1] += second;
+          with_map_type(out_.dtype, [&](auto element) {
+            const auto* const row =
+                out_.as<decltype(element)>() + ((region.image * height + y) * width + region.left) * step;
+            for_each_vector(0, map_.channels, [&](int64_t c, int count) YK_LAMBDA {
+              const Vector pivot = pivots[c / kLanes];
+              Vector first{}, second{};
+              for (int64_t x = 0; x < pixels; ++x) {
+                const Vector difference = load(row + x * step + c, count) - pivot;
+                first += difference, second += difference * difference;
+              }
+              sums[2 * (c / kLanes)] += first, sums[2 * (c / kLanes) + 1] += second;
+            });
           });
         }
       });

@@ -30,7 +30,7 @@ class BatchStats {
   int64_t sum(const Tiling&, const Task&, const Vector* pivots, Vector* sums) const;
 
   const Tensor& out_;
-  const FeatureMap<float> map_;
+  const MapLayout<int64_t> map_;
   const int64_t columns_;
   std::vector<int64_t> counts_;
   std::vector<Vector> pivots_;

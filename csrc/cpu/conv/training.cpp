@@ -7,15 +7,15 @@ namespace {
 
 constexpr int64_t kFewPixels = 1024, kPieceRegisters = (512 << 10) / sizeof(Vector);
 
-void pack_and_convolve(const Input& input, const Tensor& weight, const Geometry& geometry,
-                       Algorithm algorithm, const Tensor& out, Vector* packed, BatchStats* stats = nullptr) {
+void pack_and_convolve(const Input& input, const Tensor& weight, const Geometry& geometry, Strategy strategy,
+                       const Tensor& out, Vector* packed, BatchStats* stats = nullptr) {
   const GroupWidths widths{weight.shape[0]};
-  pack_weight(weight, widths, algorithm,
-              {packed, Dtype::float32, 1, {packed_weight_size(weight, widths, algorithm)}, {1}});
+  pack_weight(weight, widths, strategy,
+              {packed, Dtype::float32, 1, {packed_weight_size(weight, widths, strategy)}, {1}});
   const std::vector<Result> results{{out}};
   Output output(results);
   output.stats = stats;
-  convolve_by(algorithm, input, reinterpret_cast<const float*>(packed), geometry, output);
+  convolve_by(strategy, input, reinterpret_cast<const float*>(packed), geometry, output);
 }
 
 }  // namespace
@@ -23,11 +23,10 @@ void pack_and_convolve(const Input& input, const Tensor& weight, const Geometry&
 void convolve_with_stats(const std::vector<Operand>& operands, const Tensor& weight, const Geometry& geometry,
                          const Tensor& out, const std::vector<OutputGroup>& groups) {
   const Input input(operands);
-  const Algorithm algorithm =
-      choose_algorithm(weight, geometry, {out.shape[0], out.shape[2], out.shape[3]}, false, Dtype::float32)
-          .algorithm;
+  const Strategy strategy =
+      choose_algorithm(weight, geometry, {out.shape[0], out.shape[2], out.shape[3]}, false, out.dtype);
   const int64_t outputs = weight.shape[0], columns = ceil_div(outputs, kLanes);
-  const int64_t column_size = packed_weight_size(weight, {1}, algorithm) / kLanes;
+  const int64_t column_size = packed_weight_size(weight, {1}, strategy) / kLanes;
   const int64_t piece_columns =
       kPanelColumns * std::max<int64_t>(1, kPieceRegisters / column_size / kPanelColumns);
   const bool has_few_pixels = out.elements() / outputs <= kFewPixels;
@@ -44,7 +43,7 @@ void convolve_with_stats(const std::vector<Operand>& operands, const Tensor& wei
       if (claim.is_first()) packed[claim.thread].reset(new Vector[piece_columns * column_size]);
       const int64_t first = pieces.begin(claim.task) * kLanes,
                     count = std::min(outputs - first, pieces.size(claim.task) * kLanes);
-      pack_and_convolve(input, narrowed(weight, 0, first, count), geometry, algorithm,
+      pack_and_convolve(input, narrowed(weight, 0, first, count), geometry, strategy,
                         narrowed(out, 1, first, count), packed[claim.thread].get());
     });
   } else {
@@ -52,7 +51,7 @@ void convolve_with_stats(const std::vector<Operand>& operands, const Tensor& wei
         !has_few_pixels && std::any_of(groups.begin(), groups.end(),
                                        [](const OutputGroup& group) { return bool(group.running); });
     const std::unique_ptr<Vector[]> packed(new Vector[columns * column_size]);
-    pack_and_convolve(input, weight, geometry, algorithm, out, packed.get(), with_stats ? &stats : nullptr);
+    pack_and_convolve(input, weight, geometry, strategy, out, packed.get(), with_stats ? &stats : nullptr);
   }
 
   int64_t first = 0;

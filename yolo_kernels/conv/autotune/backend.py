@@ -12,6 +12,7 @@ from torch import Tensor
 from ...kernels import compiler
 from ...kernels.convolver import ConvProblem
 from ...kernels.interfaces import TritonConvKernels
+from ...runtime.torch_compat import cudnn_precision
 from .calls import Backward, Call, Inference, Training
 from .trials import time_on_gpu
 from .tuner import ONE_OFF_CALLS, Choice, Mode, Tuner
@@ -64,7 +65,7 @@ def current_mode() -> Mode:
     """The settings that choices depend on. Whatever remembers choices must have this in its key."""
     cudnn: Any = torch.backends.cudnn
     is_deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
-    settings = cudnn.enabled, cudnn.benchmark, cudnn.conv.fp32_precision
+    settings = cudnn.enabled, cudnn.benchmark, cudnn_precision()
     return Mode(forced_choice(), _is_graphed.get(), is_deterministic, settings)
 
 
@@ -95,6 +96,7 @@ class AutotunedConv:
     """Serves forward passes and their backward passes, under the settings that held when it was made."""
 
     name = "Triton or cuDNN (autotuned)"
+    packs_weights = False
 
     def __init__(self, kernels: TritonConvKernels, tuner: Tuner | None = None) -> None:
         self.kernels, self.tuner, self.mode = kernels, tuner, current_mode()

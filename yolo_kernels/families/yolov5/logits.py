@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels import loading
+from ...kernels.precision import cpu_precision
 from ...ops.conv_bn_act import conv_bn_act
-from ...plan.bind import runs_in_float32
+from ...plan.bind import autocast_dtype, runs_on_cpu_kernels
 from ...reference.head_loss import by_anchor
 from ...runtime.dispatch import needs_gradient
 from ...runtime.higher_order import needs_reference, reference_gradients
@@ -19,7 +21,12 @@ _LEAST_CELLS = 512  # in a smaller batch of maps, the sparse backward pass saves
 
 def _suits_cpu_kernels(x: Tensor) -> bool:
     is_large = x.numel() >= _LEAST_CELLS * x.shape[1]
-    return x.is_cpu and is_large and x.is_contiguous(memory_format=torch.channels_last) and runs_in_float32(x)
+    return (
+        x.is_cpu
+        and is_large
+        and x.is_contiguous(memory_format=torch.channels_last)
+        and runs_on_cpu_kernels(x)
+    )
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -31,6 +38,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def contiguous_logits(x: Tensor, weight: Tensor, bias: Tensor, anchors: int) -> Tensor:
     """(batch, anchors, height, width, 5 + classes)."""
     if _suits_cpu_kernels(x) and needs_gradient(x, weight, bias):
+        if dtype := autocast_dtype(x):
+            x, weight, bias = x.to(dtype), weight.to(dtype), bias.to(dtype)
         return SparseBackward.apply(x, weight, bias, anchors)
     return _permuted(convolve(x, weight, bias), anchors)
 
@@ -68,16 +77,16 @@ class SparseBackward(torch.autograd.Function):
                 [grad],
                 ctx.needs_input_grad,
             )
+        dtype = cpu_precision(loading.cpu().cpu_conv, x.dtype)
         by_cell = grad.contiguous().flatten(2, 3).transpose(1, 2)  # (batch, cells, anchors, outputs)
-        has_more = by_cell.new_zeros(by_cell.shape[:2], dtype=torch.bool)
-        for part in (by_cell[..., :_OBJECTNESS], by_cell[..., _OBJECTNESS + 1 :]):
-            has_more |= (part.amax(3).bool() | part.amin(3).bool()).any(2)
-        image, cell = has_more.nonzero().unbind(1)
-        chosen, rest = image * (height * width) + cell, by_cell[image, cell]
+        is_set = by_cell.bool().view(torch.uint8)  # short rows of bytes reduce ten times as fast as floats
+        is_set[..., _OBJECTNESS] = 0
+        image, cell = is_set.amax(3).amax(2).nonzero().unbind(1)
+        chosen, rest = image * (height * width) + cell, by_cell[image, cell].to(dtype)
         rest[..., _OBJECTNESS] = 0
-        rest, objectness = rest.flatten(1), by_cell[..., _OBJECTNESS].flatten(0, 1)
+        rest, objectness = rest.flatten(1), by_cell[..., _OBJECTNESS].flatten(0, 1).to(dtype)
 
-        pixels, matrix = x.permute(0, 2, 3, 1).flatten(0, 2), weight.flatten(1)
+        pixels, matrix = x.permute(0, 2, 3, 1).flatten(0, 2).to(dtype), weight.flatten(1).to(dtype)
         thin = slice(_OBJECTNESS, None, outputs)
         grad_x = grad_weight = None
         with torch.autocast("cpu", enabled=False):

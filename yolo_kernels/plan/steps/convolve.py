@@ -67,18 +67,23 @@ class Convolve(NormActStep):
 
     def _backend(self, run: Pass, is_backward: bool = False, needs_dgrad: bool = False) -> ConvBackend:
         inputs, outputs = sum(source.channels for source in self.sources), run.plan.widths(self.outputs)
-        upsamples = any(source.scale > 1 for source in self.sources)
         problem = ConvProblem(
-            self.geometry, run.schedule.dtype, inputs, tuple(outputs), upsamples, is_backward, needs_dgrad
+            self.geometry, run.schedule.dtype, inputs, tuple(outputs), is_backward, needs_dgrad
         )
         return choose(run.schedule.convs, problem)
 
     def _weights(self, run: Pass | Reference) -> list[Tensor]:
         return [run.tensors["weight", param] for param in self.entries if ("weight", param) in run.tensors]
 
-    def _weight(self, run: Pass) -> tuple[Tensor, bool]:
-        """One weight for all the entries, and whether it had to be cast or transposed."""
+    def _weight(self, run: Pass, backend: ConvBackend, is_saved: bool = False) -> tuple[Tensor, bool]:
+        """One weight for all the entries, and whether it had to be cast or transposed.
+
+        Autocast saves a cast weight for the backward pass, so the caller may change the original before that.
+        One that `is_saved` is therefore a copy there, even if the back end could read the original.
+        """
         weights, dtype = self._weights(run), run.schedule.dtype
+        if backend.packs_weights and not is_saved and all(own.dtype == torch.float32 for own in weights):
+            dtype = torch.float32
         is_converted = any(
             own.dtype != dtype or not (own.is_cpu or own.is_contiguous(memory_format=torch.channels_last))
             for own in weights
@@ -86,7 +91,7 @@ class Convolve(NormActStep):
         if not is_converted and len(weights) == 1:
             return weights[0], False
         rows = [own.shape[0] for own in weights]
-        channels_last = is_converted or not weights[0].is_contiguous()
+        channels_last = (is_converted and not backend.packs_weights) or not weights[0].is_contiguous()
         whole = empty(weights[0], (sum(rows), *weights[0].shape[1:]), dtype, channels_last)
         if len(weights) == 1:
             return whole.copy_(weights[0]), True
@@ -108,7 +113,8 @@ class Convolve(NormActStep):
         return norm
 
     def forward(self, run: Forward) -> None:
-        operands, (weight, is_converted), backend = run.operands(self), self._weight(run), self._backend(run)
+        operands, backend = run.operands(self), self._backend(run)
+        weight, is_converted = self._weight(run, backend, is_saved=True)
         self.prepare_statistics(run, weight, for_backward=True)
         groups, first = self.output_groups(run), self.outputs[0]
         if self._is_linear(run.params) and not all(_is_identity(group.norm) for group in groups):
@@ -147,10 +153,11 @@ class Convolve(NormActStep):
             return
         requests = [run.request(self, source) for source in self.sources]
         joined, weight = run.tensors.get(("joined", first)), run.tensors.get(("converted", first))
-        gradients, grad_weight = self._backend(run, True, needs_dgrad).convolve_backward(
+        backend = self._backend(run, True, needs_dgrad)
+        gradients, grad_weight = backend.convolve_backward(
             run.operands(self),
             None if joined is None else conform(joined, True),
-            self._weight(run)[0] if weight is None else weight,
+            self._weight(run, backend, is_saved=True)[0] if weight is None else weight,
             self.geometry,
             groups,
             requests,
@@ -169,7 +176,8 @@ class Convolve(NormActStep):
     # The other ways to run.
 
     def infer(self, run: Inference) -> None:
-        operands, (weight, _), backend = run.operands(self), self._weight(run), self._backend(run)
+        operands, backend = run.operands(self), self._backend(run)
+        weight, _ = self._weight(run, backend)
         self.prepare_statistics(run, weight, for_backward=False)
         groups = self.output_groups(run)
         residual = None if self.residual is None else run.values[self.residual]
@@ -177,7 +185,7 @@ class Convolve(NormActStep):
         if is_bare and len(groups) == 1 and self.outputs[0] not in run.buffers:
             run.finish(self, backend.convolve_with_stats(operands, weight, self.geometry, groups)[0])
         else:
-            outs = run.destinations(self, weight)
+            outs = run.destinations(self, operands[0].x)
             results = [Result(out, group.norm, residual) for out, group in zip(outs, groups, strict=True)]
             backend.convolve(operands, weight, self.geometry, results)
 

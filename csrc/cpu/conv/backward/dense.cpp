@@ -3,7 +3,7 @@
 // For each block of tiles, the transposed output transform turns the output's gradient into the gradients of
 // the products. A GEMM of those and the input's points adds to the gradients of the transformed filters
 // (wgrad). A GEMM of those and the filters gives the gradients of the points, which the transposed input
-// transform takes back to pixels (dgrad).
+// transform takes back to pixels (dgrad). A direct convolution is the method whose transforms only copy.
 #include "cpu/conv/backward/algorithms.h"
 #include "cpu/conv/backward/transforms.h"
 #include "cpu/gemm/gemm.h"
@@ -11,6 +11,7 @@
 namespace yk::YK_ISA {
 namespace {
 
+template <class Traits>
 class Backward {
   // One slice of one part (see partition.h), and the arrays in its thread's scratch memory.
   struct SliceTask {
@@ -156,7 +157,7 @@ class Backward {
       for (const OutputGradReader& group : partition_.groups) {
         for (const Tensor* map : {&group.source.x, &group.source.grad_out})
           lines.add(*map, {image, top * scale, left * scale, height * scale, width * scale}, 0,
-                    group.x.channels);
+                    group.channels);
       }
     });
     for_each_region(next > index ? block.first : end, next > index ? block.tiles : block.next_tiles,
@@ -169,13 +170,13 @@ class Backward {
   }
 
   // The GEMMs of wgrad and of dgrad. Each has one term, or none if that gradient is not wanted.
-  std::pair<Gemm<ConvTraits>, Gemm<ConvTraits>> gemms_of(const TileBlock& block, const InputPanel& panel,
-                                                         const Filters& filters) const {
+  std::pair<Gemm<Traits>, Gemm<Traits>> gemms_of(const TileBlock& block, const InputPanel& panel,
+                                                 const Filters& filters) const {
     const int64_t tile_step = partition_.tile_step * kFloatBytes;
-    return {{takes_wgrad(panel) && block.is_counted, panel.columns, filters.outputs, kFloatBytes, block.tiles,
-             tile_step, !block.is_first},
-            {bool(panel.request.gradient), panel.columns, block.tiles, tile_step, filters.outputs,
-             kFloatBytes, filters.first_output > 0}};
+    return {{takes_wgrad(panel) && block.is_counted, panel.columns, filters.outputs, kFloatBytes,
+             ceil_div(block.tiles, Traits::kDepth), tile_step, !block.is_first},
+            {bool(panel.request.gradient), panel.columns, block.tiles, tile_step / Traits::kDepth,
+             ceil_div(filters.outputs, Traits::kDepth), kFloatBytes, filters.first_output > 0}};
   }
 
   void multiply(const SliceTask& task, const TileBlock& block, const InputPanel& panel,
@@ -183,26 +184,30 @@ class Backward {
     auto [wgrad, dgrad] = gemms_of(block, panel, filters);
     const bool has_wgrad = wgrad.terms, has_dgrad = dgrad.terms;
     const int count = transforms_.terms.size();
+    auto products_of = [&](const Transforms::Term& term) {
+      return Products<Traits>(partition_, task.products).of(term.product);
+    };
     for (int filter = 0; filter < count; ++filter) {
       const std::vector<Transforms::Term>& terms = transforms_.terms[filter];
       const Filters& following = filter + 1 < count ? filters : next;
       const int upcoming = filter + 1 < count ? filter + 1 : 0;
       for (size_t i = 0; i < terms.size(); ++i) {
-        wgrad.left[i] = task.products + terms[i].product * partition_.product_step + filters.first_output;
+        wgrad.left[i] = products_of(terms[i]).by_depth(0, filters.first_output);
         wgrad.right[i] = task.points + terms[i].point * partition_.point_step;
       }
       if (has_wgrad) {
         wgrad.terms = terms.size();
         prefetcher.fetch_weights(has_dgrad ? filters.values(filter) : following.gradient(upcoming),
-                                 filters.size(), 1 + wgrad.steps());
+                                 filters.size() / (has_dgrad ? Traits::kDepth : 1), 1 + wgrad.steps());
         wgrad.run(filters.gradient(filter), filters.width, prefetcher);
       }
       if (!has_dgrad) continue;
       prefetcher.fetch_weights(has_wgrad ? following.gradient(upcoming) : following.values(upcoming),
-                               following.size(), 1 + terms.size() * dgrad.steps());
+                               following.size() / (has_wgrad ? 1 : Traits::kDepth),
+                               1 + terms.size() * dgrad.steps());
       dgrad.right[0] = filters.values(filter);
       for (size_t i = 0; i < terms.size(); ++i) {
-        dgrad.left[0] = wgrad.left[i];
+        dgrad.left[0] = products_of(terms[i]).by_row(0, filters.first_output);
         dgrad.run(task.grad_points + terms[i].point * partition_.point_step, filters.width, prefetcher);
       }
     }
@@ -236,10 +241,13 @@ class Backward {
 void dense_gradients(const std::vector<Operand>& operands, const Tensor& weight, const Geometry& geometry,
                      const std::vector<OutputGrad>& output_grads, const std::vector<InputGrad>& requests,
                      const Tensor& grad_weight) {
-  const Transforms& transforms = Transforms::of(geometry);
+  const Transforms& transforms = Transforms::of(geometry, output_grads[0].x.dtype);
   const Partition partition(transforms.sides, operands, weight, geometry, output_grads, requests,
                             bool(grad_weight));
-  if (!partition.panels.empty()) Backward(transforms, partition, weight, grad_weight).run();
+  if (partition.panels.empty()) return;
+  with_direct_traits(transforms.factors, [&](auto traits) {
+    Backward<decltype(traits)>(transforms, partition, weight, grad_weight).run();
+  });
 }
 
 }  // namespace yk::YK_ISA

@@ -10,15 +10,12 @@ namespace yk::YK_ISA {
 // a register at a time, so that the former is never stored.
 struct OutputGradReader {
   const OutputGrad& source;
-  FeatureMap<float> x, grad_out;
+  int64_t channels;
   Affine affine;
 
   explicit OutputGradReader(const OutputGrad& source)
-      : source(source),
-        x(source.x, true),
-        grad_out(source.grad_out, true),
-        affine(source.norm, x.channels, source.count) {
-    for (int64_t c = 0; c < x.channels; ++c)
+      : source(source), channels(source.x.shape[1]), affine(source.norm, channels, source.count) {
+    for (int64_t c = 0; c < channels; ++c)
       affine.read_gradients(c, source.grad_weight.as<float>(), source.grad_bias.as<float>());
   }
 
@@ -27,17 +24,19 @@ struct OutputGradReader {
   template <class Body>
   YK_INLINE void for_each_column(Body body) const {
     const Affine::Tables tables = affine.tables();
-    const FeatureMap<float> x = this->x, grad_out = this->grad_out;
-    for (int64_t c = 0; c < x.channels; c += kLanes) {
-      const AffineLanes lanes = tables.from(c);
-      specialize(source.norm.nonlinearity(), std::min<int64_t>(kLanes, x.channels - c),
-                 [&](Activation activation, int count) YK_LAMBDA {
-                   body(c, [&](int64_t pixel) YK_LAMBDA {
-                     return lanes.backward(activation, load(x.data + pixel * x.pixel_step + c, count),
-                                           load(grad_out.data + pixel * grad_out.pixel_step + c, count));
+    with_map_type(source.x.dtype, [&](auto element) YK_LAMBDA {
+      const FeatureMap<decltype(element)> x(source.x, true), grad_out(source.grad_out, true);
+      for (int64_t c = 0; c < x.channels; c += kLanes) {
+        const AffineLanes lanes = tables.from(c);
+        specialize(source.norm.nonlinearity(), std::min<int64_t>(kLanes, x.channels - c),
+                   [&](Activation activation, int count) YK_LAMBDA {
+                     body(c, [&](int64_t pixel) YK_LAMBDA {
+                       return lanes.backward(activation, load(x.data + pixel * x.pixel_step + c, count),
+                                             load(grad_out.data + pixel * grad_out.pixel_step + c, count));
+                     });
                    });
-                 });
-    }
+      }
+    });
   }
 };
 
@@ -68,28 +67,8 @@ class InputPanel {
 
   // Completes and stores the gradients of some pixels in a row, which `values` holds `width` apart.
   void finish(const float* values, int64_t pixel, int64_t pixels, TileSums<true>& sums) const {
-    const FeatureMap<float> x(this->x(), true), out(request.gradient, true), addend(request.addend, true);
-    const int64_t step = width();
-    const bool takes_sums(request.grad_weight);
-    const Activation own =
-        takes_sums ? operands_[0].norm->nonlinearity() : Activation{ActivationKind::silu, 0};
-    for (int64_t c = 0; c < channels; c += kLanes) {
-      const AffineLanes lanes = takes_sums ? input_.affines[0].tables().from(c) : AffineLanes{};
-      Vector first_sum{}, second_sum{};
-      specialize(own, std::min<int64_t>(kLanes, channels - c),
-                 [&](Activation activation, int count) YK_LAMBDA {
-                   for (int64_t i = 0; i < pixels; ++i) {
-                     Vector gradient = load(values + i * step + c);
-                     if (addend.data) gradient += load(addend.at(0, c, pixel + i), count);
-                     store(out.at(0, c, pixel + i), gradient, count);
-                     if (!takes_sums) continue;
-                     const auto [first_term, second_term] =
-                         lanes.terms(activation, load(x.at(0, c, pixel + i), count), gradient);
-                     first_sum += first_term, second_sum += second_term;
-                   }
-                 });
-      sums.add(Place{0, c}, first_sum, second_sum);
-    }
+    with_map_type(request.gradient.dtype,
+                  [&](auto element) { finish_as<decltype(element)>(values, pixel, pixels, sums); });
   }
 
   // Adds up the sums that `finish` took in several parts of the map, whose totals lie `part_step` apart.
@@ -103,6 +82,32 @@ class InputPanel {
   }
 
  private:
+  template <class Map>
+  void finish_as(const float* values, int64_t pixel, int64_t pixels, TileSums<true>& sums) const {
+    const FeatureMap<Map> x(this->x(), true), out(request.gradient, true), addend(request.addend, true);
+    const int64_t step = width();
+    const bool takes_sums(request.grad_weight);
+    const Activation own =
+        takes_sums ? operands_[0].norm->nonlinearity() : Activation{ActivationKind::silu, 0};
+    for (int64_t c = 0; c < channels; c += kLanes) {
+      const AffineLanes lanes = takes_sums ? input_.affines[0].tables().from(c) : AffineLanes{};
+      Vector first_sum{}, second_sum{};
+      specialize(own, std::min<int64_t>(kLanes, channels - c),
+                 [&](Activation activation, int count) YK_LAMBDA {
+                   for (int64_t i = 0; i < pixels; ++i) {
+                     Vector gradient = load(values + i * step + c);
+                     if (addend.data) gradient += load(addend.at(0, c, pixel + i), count);
+                     store_map(out.at(0, c, pixel + i), gradient, count);
+                     if (!takes_sums) continue;
+                     const auto [first_term, second_term] =
+                         lanes.terms(activation, load(x.at(0, c, pixel + i), count), gradient);
+                     first_sum += first_term, second_sum += second_term;
+                   }
+                 });
+      sums.add(Place{0, c}, first_sum, second_sum);
+    }
+  }
+
   static Operand narrowed_operand(Operand operand, int64_t first, int64_t count) {
     operand.x = narrowed(operand.x, 1, first, count);
     operand.scale = 1;

@@ -8,7 +8,7 @@ constexpr int64_t kPointwiseChunk = 192, kTiledChunk = 24;  // output channels
 constexpr int64_t kPartPixels = 1024, kPartTiles = 256, kMostParts = 64;
 constexpr int64_t kLeastPartPixels = 192, kLeastPartTiles = 48, kWantedTasks = 32;
 constexpr int64_t kPointwiseSliceFloats = 350 << 10, kTiledSliceFloats = 2500 << 10;
-constexpr int64_t kStripFloats = 9 << 10;
+constexpr int64_t kStripFloats = 9 << 10, kPointwiseStrip = 16;
 
 }  // namespace
 
@@ -27,19 +27,19 @@ Partition::Partition(const Sides& sides, const std::vector<Operand>& operands, c
       overlaps(sides.spill() > 0 &&
                std::any_of(requests.begin(), requests.end(),
                            [](const InputGrad& request) { return bool(request.gradient); })),
-      is_chunked(tiling.count <= (sides.window == 1 ? kFewPixels : kFewTiles)) {
+      is_chunked(tiling.count <= (sides.tile == 1 ? kFewPixels : kFewTiles)) {
   const bool is_pointwise = sides.window == 1;
   chunk_outputs =
       is_chunked ? std::min<int64_t>(outputs, is_pointwise ? kPointwiseChunk : kTiledChunk) : outputs;
   // The more pixels a tile reads, the fewer tiles stay in the second-level cache.
-  const int64_t row_groups = is_pointwise ? 16 : sides.fold > 1 ? 8 : sides.advance > sides.tile ? 2 : 4;
+  const int64_t row_groups = sides.tile == 1 ? 16 : sides.fold > 1 ? 8 : sides.advance > sides.tile ? 2 : 4;
   block_tiles = (is_chunked ? ceil_div(tiling.count, kPanelRows) : row_groups) * kPanelRows;
   // A strip fits the L1 cache. Its length sets the order of the overlaps' sums, so it must not depend on the
   // width of the panels, which follows the number of threads.
   const int64_t lanes =
       std::min<int64_t>(kPanelColumns * kLanes, whole_vectors(inputs * sides.fold * sides.fold));
-  strip_tiles =
-      is_pointwise ? 0 : std::max<int64_t>(1, kStripFloats / (sides.window * sides.advance * lanes));
+  strip_tiles = is_pointwise ? kPointwiseStrip
+                             : std::max<int64_t>(1, kStripFloats / (sides.window * sides.advance * lanes));
   cut_parts();
   cut_panels(operands, requests, needs_weight);
   cut_slices();
@@ -53,13 +53,13 @@ Partition::Partition(const Sides& sides, const std::vector<Operand>& operands, c
 // they are taken only where a large one could get its tasks in no other way.
 void Partition::cut_parts() {
   const int64_t rows = tiling.count / tiling.across, images = rows / tiling.down;
-  int64_t most = std::min({rows, tiling.count / (sides.window == 1 ? kPartPixels : kPartTiles), kMostParts});
+  int64_t most = std::min({rows, tiling.count / (sides.tile == 1 ? kPartPixels : kPartTiles), kMostParts});
   if (overlaps) most = std::min(most, std::max(images, std::min<int64_t>(rows / 8, 8)));
   parts = {rows, 1};
   while (2 * parts.parts <= most) parts.parts *= 2;
   if (is_chunked) return;
   const int64_t most_slices = ceil_div(inputs * sides.fold * sides.fold, kLanes) * (overlaps ? 2 : 1);
-  most = std::min(rows, tiling.count / (sides.window == 1 ? kLeastPartPixels : kLeastPartTiles));
+  most = std::min(rows, tiling.count / (sides.tile == 1 ? kLeastPartPixels : kLeastPartTiles));
   while (2 * parts.parts <= most && parts.parts * most_slices < kWantedTasks) parts.parts *= 2;
 }
 

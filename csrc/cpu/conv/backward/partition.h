@@ -11,9 +11,10 @@
 
 namespace yk::YK_ISA {
 
-// The sizes of a Winograd method, on one axis. A 1 x 1 convolution has all ones.
+// The sizes of a Winograd method, on one axis. A direct convolution has a tile of 1.
 struct Sides {
   int tile, window, advance, products, filters, taps, fold;
+  int depth;  // how many factors one multiply-add takes: 2 in bfloat16
 
   int spill() const { return window - advance; }
   int64_t strip_width(int64_t tiles) const { return (tiles - 1) * advance + window; }

@@ -12,8 +12,8 @@ void stem_wgrad(const std::vector<Operand>& operands, const Geometry& geometry, 
   constexpr int64_t kStripPixels = 96, kPartPixels = 1024, kMostParts = 64;
   const Input input(operands);
   const OutputGradReader reader(output_grad);
-  const int64_t height = output_grad.x.shape[2], width = output_grad.x.shape[3], outputs = reader.x.channels;
-  const Tiling tiling(reader.x.images, height, width, geometry, 1, 1);
+  const int64_t height = output_grad.x.shape[2], width = output_grad.x.shape[3], outputs = reader.channels;
+  const Tiling tiling(output_grad.x.shape[0], height, width, geometry, 1, 1);
   const EvenSplit parts{tiling.count, std::clamp<int64_t>(tiling.count / kPartPixels, 1, kMostParts)};
   const EvenSplit panels = EvenSplit::at_most(ceil_div(outputs, kLanes), kPanelColumns);
   const int64_t row_values = geometry.kernel[1] * input.channels, values = geometry.kernel[0] * row_values;
@@ -41,15 +41,15 @@ void stem_wgrad(const std::vector<Operand>& operands, const Geometry& geometry, 
     Prefetcher idle = Prefetcher::idle();
     for (panel = 0; panel < panels.parts; ++panel) {
       for (int y = 0; y < geometry.kernel[0]; ++y) {
-        const Gemm<ConvTraits> gemm{1,
-                                    static_cast<int>(panels.size(panel)),
-                                    row_values,
-                                    kFloatBytes,
-                                    pixels.width,
-                                    geometry.stride[1] * input.channels * kFloatBytes,
-                                    true,
-                                    {window.at(y, 0)},
-                                    {panel_at(panel)}};
+        const Gemm<Float32Traits> gemm{1,
+                                       static_cast<int>(panels.size(panel)),
+                                       row_values,
+                                       kFloatBytes,
+                                       pixels.width,
+                                       geometry.stride[1] * input.channels * kFloatBytes,
+                                       true,
+                                       {window.at(y, 0)},
+                                       {panel_at(panel)}};
         gemm.run(part_sums + y * row_values * step + panels.begin(panel) * kLanes, step, idle);
       }
     }

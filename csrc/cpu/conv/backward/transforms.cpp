@@ -7,13 +7,28 @@
 namespace yk::YK_ISA {
 namespace {
 
-// A 1 x 1 convolution as a Winograd method with nothing to transform.
-struct Pointwise {
-  static constexpr struct {
-    int product_of[1], filter_of[1];
-  } kAxis{};
-  static constexpr Coefficients<1, 1> kInput{{{1}}}, kFilter = kInput, kOutput = kInput;
-  static constexpr int kTile = 1, kStride = 1, kFold = 1, kWindow = 1;
+template <int Size>
+constexpr Coefficients<Size, Size> identity() {
+  Coefficients<Size, Size> matrix;
+  for (int i = 0; i < Size; ++i) matrix.at[i][i] = 1;
+  return matrix;
+}
+
+// A direct convolution as a Winograd method with nothing to transform. A tile is one pixel, its points are
+// the pixels of its window, and the filters are the taps.
+template <int Taps, int Stride>
+struct Direct {
+  struct Axis {
+    int product_of[Taps] = {}, filter_of[Taps] = {};
+
+    constexpr Axis() {
+      for (int i = 0; i < Taps; ++i) filter_of[i] = i;
+    }
+  };
+  static constexpr Axis kAxis{};
+  static constexpr auto kInput = identity<Taps>(), kFilter = kInput;
+  static constexpr auto kOutput = identity<1>();
+  static constexpr int kTile = 1, kStride = Stride, kFold = 1, kWindow = Taps;
 };
 
 template <int Rows, int Columns>
@@ -27,7 +42,7 @@ constexpr Coefficients<Columns, Rows> transposed(const Coefficients<Rows, Column
 template <const auto& kMatrix>
 constexpr auto kTransposed = transposed(kMatrix);
 
-template <class Method>
+template <class Method, class Traits>
 class MethodTransforms final : public Transforms {
   static constexpr int kTile = Method::kTile, kWindow = Method::kWindow, kFold = Method::kFold,
                        kPhases = kFold * kFold;
@@ -35,12 +50,13 @@ class MethodTransforms final : public Transforms {
   static constexpr int kProductSide = Method::kOutput.kColumns, kFilterSide = Method::kFilter.kRows;
   static constexpr int kTapSide = Method::kFilter.kColumns, kTaps = kTapSide * kTapSide;
   static constexpr bool kIsPointwise = kWindow == 1;
-  // A 1 x 1 convolution takes this many pixels through one register of channels before it goes to the next.
+  // A direct convolution takes this many pixels through one register of channels before it goes to the next.
   static constexpr int64_t kRun = 16;
 
  public:
   MethodTransforms() {
-    sides = {kTile, kWindow, kAdvance, kProductSide, kFilterSide, kTapSide, kFold};
+    factors = Traits::kFactors;
+    sides = {kTile, kWindow, kAdvance, kProductSide, kFilterSide, kTapSide, kFold, Traits::kDepth};
     terms.resize(kFilterSide * kFilterSide);
     const auto& axis = Method::kAxis;
     for (int point = 0; point < kWindow * kWindow; ++point) {
@@ -50,21 +66,28 @@ class MethodTransforms final : public Transforms {
     }
   }
 
-  void read_products(const Partition& partition, const TileBlock& block, float* products) const override {
-    const int64_t tile_step = partition.tile_step, product_step = partition.product_step;
+  void read_products(const Partition& partition, const TileBlock& block, float* memory) const override {
+    const Products<Traits> products(partition, memory);
     const int64_t height = partition.height, width = partition.width, scale = partition.scale;
+    int64_t first = 0;  // the group's first output channel
     for (const OutputGradReader& group : partition.groups) {
-      float* to = products;
+      int64_t done = 0;
       auto read = [&](const Region& tile, int64_t tiles) {
         const int64_t corner = ((tile.image * height + tile.top) * scale * width + tile.left) * scale;
         const int64_t rows = height - tile.top, pixels = width - tile.left;
-        group.for_each_column([&](int64_t c, auto gradient) YK_LAMBDA {
-          if constexpr (kIsPointwise) {
+        group.for_each_column([=](int64_t c, auto gradient) YK_LAMBDA {
+          if constexpr (kTile == 1) {
+            Vector sums[kRun];  // over the pixels that an upsampled one stands for
             for (int64_t y = 0; y < scale; ++y) {
               for (int64_t x = 0; x < scale; ++x) {
                 for (int64_t i = 0; i < tiles; ++i) {
-                  const Vector value = gradient(corner + (y * width + i) * scale + x);
-                  store(to + i * tile_step + c, x || y ? load(to + i * tile_step + c) + value : value);
+                  Vector value = gradient(corner + (y * width + i) * scale + x);
+                  if (x || y) value += sums[i];
+                  if (x + y < 2 * (scale - 1)) {
+                    sums[i] = value;
+                  } else {
+                    products.store(done + i, first + c, value);
+                  }
                 }
               }
             }
@@ -74,37 +97,45 @@ class MethodTransforms final : public Transforms {
                   return y < rows && x < pixels ? gradient(corner + y * width + x) : Vector{};
                 },
                 [&](int y, int x, Vector value)
-                    YK_LAMBDA { store(to + (y * kProductSide + x) * product_step + c, value); });
+                    YK_LAMBDA { products.of(y * kProductSide + x).store(done, first + c, value); });
           }
         });
-        to += tiles * tile_step;
+        done += tiles;
       };
-      partition.tiling.for_each_strip(block.first, block.tiles, kIsPointwise ? kRun : 1, read);
-      products += group.x.channels;
+      partition.tiling.for_each_strip(block.first, block.tiles, kTile == 1 ? kRun : 1, read);
+      first += group.channels;
+    }
+    for (int product = 0; first % Traits::kDepth && product < kProductSide * kProductSide; ++product) {
+      for (int64_t i = 0; i < block.tiles; ++i) *products.of(product).by_row(i, first) = {};  // the last pair
     }
   }
 
   // The lanes past a panel's last channel are multiplied too, and dropped.
   void read_points(const Partition& partition, const TileBlock& block, const InputPanel& panel,
-                   float* strip_memory, float* to) const override {
+                   float* strip_memory, float* points) const override {
+    constexpr bool kNeedsStrip = !kIsPointwise || Traits::kDepth > 1;
     const int64_t width = panel.width(), point_step = partition.point_step;
-    const int64_t longest = kIsPointwise ? block.tiles : partition.strip_tiles;
+    const int64_t longest = kNeedsStrip ? partition.strip_tiles : block.tiles;
     if (panel.channels * kPhases < width)
-      std::fill_n(kIsPointwise ? to : strip_memory, kWindow * sides.strip_width(longest) * width, 0.0f);
+      std::fill_n(kNeedsStrip ? strip_memory : points, kWindow * sides.strip_width(longest) * width, 0.0f);
+    uint64_t done = 0;
     partition.tiling.for_each_strip(
         block.first, block.tiles, longest, [&](const Region& pixels, int64_t tiles) {
-          const Window<float> strip{kIsPointwise ? to : strip_memory, sides.strip_width(tiles) * width,
-                                    width};
+          const Window<float> strip{kNeedsStrip ? strip_memory : points + done * width,
+                                    sides.strip_width(tiles) * width, width};
           panel.input().copy<kFold>(partition.tiling.input_of(pixels), strip);
-          for (int64_t i = 0; !kIsPointwise && i < tiles; ++i) {
+          for (int64_t i = 0; kNeedsStrip && i < tiles; ++i) {
+            const uint64_t tile = done + i;
+            float* const to = points + tile / Traits::kDepth * width;
             for (int64_t c = 0; c < width; c += kLanes) {
-              transform_square<Method::kInput>(
-                  [&](int y, int x) YK_LAMBDA { return load(strip.at(y, i * kAdvance + x) + c); },
-                  [&](int y, int x, Vector value)
-                      YK_LAMBDA { store(to + (y * kWindow + x) * point_step + i * width + c, value); });
+              transform_window<Method::kInput>(
+                  [=](int y, int x) YK_LAMBDA { return load(strip.at(y, i * kAdvance + x) + c); },
+                  [=](int y, int x, Vector value) YK_LAMBDA {
+                    store_by_depth<Traits>(to + (y * kWindow + x) * point_step + c, tile, value);
+                  });
             }
           }
-          to += tiles * width;
+          done += tiles;
         });
   }
 
@@ -121,7 +152,7 @@ class MethodTransforms final : public Transforms {
         const Window<float> strip{strip_memory, sides.strip_width(tiles) * width, width};
         for (int64_t i = 0; i < tiles; ++i, from += width) {
           for (int64_t c = 0; c < width; c += kLanes) {
-            transform_square<kTransposed<Method::kInput>>(
+            transform_window<kTransposed<Method::kInput>>(
                 [&](int y, int x) YK_LAMBDA { return load(from + (y * kWindow + x) * point_step + c); },
                 [&](int y, int x, Vector value) YK_LAMBDA {
                   float* const to = strip.at(y, i * kAdvance + x) + c;
@@ -138,18 +169,23 @@ class MethodTransforms final : public Transforms {
 
   void read_filters(const Tensor& weight, const InputPanel& panel, const Filters& filters) const override {
     if constexpr (kFold == 1) {
-      const int64_t step = filters.step();
-      float* to = filters.values(0);
-      for_each_column(
-          weight, panel, filters.first_output, filters.outputs, [&](const Kernels& kernels) YK_LAMBDA {
-            Vector taps[kTaps];
-            kernels.read(taps);
-            transform_square<Method::kFilter>([&](int y, int x) YK_LAMBDA { return taps[y * kTapSide + x]; },
-                                              [&](int y, int x, Vector value) YK_LAMBDA {
-                                                store(to + (y * kFilterSide + x) * step, value);
-                                              });
-            to += kLanes;
-          });
+      const int64_t step = filters.step(), width = filters.width;
+      uint64_t output = 0;
+      int64_t lane = 0;
+      with_map_type(weight.dtype, [&](auto element) {
+        for_each_column<decltype(element)>(
+            weight, panel, filters.first_output, filters.outputs, [&](const auto& kernels) YK_LAMBDA {
+              Vector taps[kTaps];
+              kernels.read(taps);
+              float* const to = filters.values(0) + output / Traits::kDepth * width + lane;
+              transform_window<Method::kFilter>(
+                  [&](int y, int x) YK_LAMBDA { return taps[y * kTapSide + x]; },
+                  [&](int y, int x, Vector value) YK_LAMBDA {
+                    store_by_depth<Traits>(to + (y * kFilterSide + x) * step, output, value);
+                  });
+              if ((lane += kLanes) == width) lane = 0, ++output;
+            });
+      });
     }
   }
 
@@ -160,34 +196,49 @@ class MethodTransforms final : public Transforms {
     const bool is_final = !to;
     Vector taps[kTaps];
     if (is_final) to = taps;
-    for_each_column(grad_weight, panel, filters.first_output, filters.outputs,
-                    [&](const Kernels& kernels) YK_LAMBDA {
-                      transform_square<kTransposed<Method::kFilter>>(
-                          [&](int y, int x) YK_LAMBDA { return load(from + (y * kFilterSide + x) * step); },
-                          [&](int y, int x, Vector value) YK_LAMBDA { to[y * kTapSide + x] = value; });
-                      from += kLanes;
-                      if (is_final) return kernels.write(taps);
-                      to += kTaps;
-                    });
+    for_each_column<float>(grad_weight, panel, filters.first_output, filters.outputs,
+                           [&](const Kernels<float>& kernels) YK_LAMBDA {
+                             transform_window<kTransposed<Method::kFilter>>(
+                                 [&](int y, int x)
+                                     YK_LAMBDA { return load(from + (y * kFilterSide + x) * step); },
+                                 [&](int y, int x, Vector value) YK_LAMBDA { to[y * kTapSide + x] = value; });
+                             from += kLanes;
+                             if (is_final) return kernels.write(taps);
+                             to += kTaps;
+                           });
   }
 
   void write_taps(const Vector* from, int64_t parts, int64_t part_step, const InputPanel& panel,
                   int64_t begin, int64_t end, const Tensor& grad_weight) const override {
     from += begin * panel.columns * kTaps;
-    for_each_column(grad_weight, panel, begin, end - begin, [&](const Kernels& kernels) YK_LAMBDA {
-      Vector taps[kTaps] = {};
-      for (int64_t part = 0; part < parts; ++part) {
-        for (int tap = 0; tap < kTaps; ++tap) taps[tap] += from[part * part_step + tap];
-      }
-      kernels.write(taps);
-      from += kTaps;
-    });
+    for_each_column<float>(grad_weight, panel, begin, end - begin,
+                           [&](const Kernels<float>& kernels) YK_LAMBDA {
+                             Vector taps[kTaps] = {};
+                             for (int64_t part = 0; part < parts; ++part) {
+                               for (int tap = 0; tap < kTaps; ++tap)
+                                 taps[tap] += from[part * part_step + tap];
+                             }
+                             kernels.write(taps);
+                             from += kTaps;
+                           });
   }
 
  private:
+  // `transform_square`, for a matrix that is the identity in a direct convolution.
+  template <const auto& kMatrix, class Read, class Write>
+  static YK_INLINE void transform_window(Read read, Write write) {
+    if constexpr (kTile == 1) {
+      unrolled<kTaps>([&](int i)
+                          YK_LAMBDA { write(i / kWindow, i % kWindow, read(i / kWindow, i % kWindow)); });
+    } else {
+      transform_square<kMatrix>(read, write);
+    }
+  }
+
   // One output channel's kernels for a register of input channels, in a weight or its gradient.
+  template <class Element>
   struct Kernels {
-    float* data;
+    Element* data;
     const int64_t* step;
     int channels;
 
@@ -196,11 +247,14 @@ class MethodTransforms final : public Transforms {
       const bool is_planar = !kIsPointwise && kFold == 1 && step[2] == kTapSide && step[3] == 1;
       return !is_planar ? 0 : kTaps < kLanes ? kTaps : kTaps / kLanes * kLanes;
     }
-    float* at(int tap) const { return data + (tap / kTapSide * step[2] + tap % kTapSide * step[3]) * kFold; }
+    Element* at(int tap) const {
+      return data + (tap / kTapSide * step[2] + tap % kTapSide * step[3]) * kFold;
+    }
 
     // The next output channels are too far away for the processor's own prefetcher.
     YK_INLINE void prefetch_next() const {
-      for (int i = 0; i < kTaps * kLanes; i += 16) prefetch(data + (kIsPointwise ? 16 : 2) * step[0] + i);
+      for (int i = 0; i < kTaps * kLanes; i += 64 / sizeof(Element))
+        prefetch(data + (kIsPointwise ? 16 : 2) * step[0] + i);
     }
 
     void read(Vector* taps) const {
@@ -225,29 +279,37 @@ class MethodTransforms final : public Transforms {
     }
   };
 
-  template <class Body>
+  template <class Element, class Body>
   static YK_INLINE void for_each_column(const Tensor weight, const InputPanel& panel, int64_t first,
                                         int64_t outputs, Body body) {
     const int64_t channels = panel.channels;
     for (int64_t output = first; output < first + outputs; ++output) {
-      float* const row = weight.as<float>() + output * weight.stride[0] + panel.first * weight.stride[1];
+      Element* const row = weight.as<Element>() + output * weight.stride[0] + panel.first * weight.stride[1];
       for (int64_t c = 0; c < channels; c += kLanes / kPhases)
-        body(Kernels{row + c * weight.stride[1], weight.stride,
-                     static_cast<int>(std::min<int64_t>(kLanes / kPhases, channels - c))});
+        body(Kernels<Element>{row + c * weight.stride[1], weight.stride,
+                              static_cast<int>(std::min<int64_t>(kLanes / kPhases, channels - c))});
     }
   }
 };
 
-template <class Method>
+template <class Method, class Traits = Float32Traits>
 const Transforms& transforms() {
-  static const MethodTransforms<Method> instance;
+  static const MethodTransforms<Method, Traits> instance;
   return instance;
 }
 
 }  // namespace
 
-const Transforms& Transforms::of(const Geometry& geometry) {
-  if (geometry.is_pointwise()) return transforms<Pointwise>();
+// bfloat16 products take half the time, but are too coarse for Winograd's transforms. At stride 1 those save
+// three quarters of the products, and so stay in float32. At stride 2 they save less than half.
+const Transforms& Transforms::of(const Geometry& geometry, Dtype maps) {
+#ifdef __AVX512F__
+  if (maps == Dtype::bfloat16 && BFloat16Traits::is_available()) {
+    if (geometry.is_pointwise()) return transforms<Direct<1, 1>, BFloat16Traits>();
+    if (geometry.is_square(3, 2)) return transforms<Direct<3, 2>, BFloat16Traits>();
+  }
+#endif
+  if (geometry.is_pointwise()) return transforms<Direct<1, 1>>();
   if (geometry.is_square(3, 1)) return transforms<Winograd<4, 1>>();
   if (geometry.is_square(3, 2)) return transforms<Winograd<4, 2>>();
   if (geometry.is_square(6, 2)) return transforms<Winograd<4, 1, 2>>();

@@ -13,16 +13,82 @@ struct TileBlock {
   bool is_counted;  // otherwise it belongs to the part before, and only its overlaps are wanted
 };
 
+// Calls body(Traits{}) for factors that need no scales, which are the only ones that the backward pass uses.
+template <class Body>
+void with_direct_traits(Factors factors, Body body) {
+  with_traits({Algorithm::direct, factors}, [&](auto traits) {
+    if constexpr (decltype(traits)::kSuitsDirect) body(traits);
+  });
+}
+
+YK_INLINE Shorts rounded(Vector values) {
+  BFloat16 lanes[kLanes];
+  store_map(lanes, values);
+  return load_lanes<Shorts>(lanes, kLanes);
+}
+
+// Stores one row's register in a matrix whose rows are a GEMM's depth. With bfloat16 products, rows 2i and
+// 2i + 1 are interleaved in the one register at `to`, and must come in that order. A last row is paired with
+// zeros.
+template <class Traits>
+YK_INLINE void store_by_depth(float* to, int64_t row, Vector values) {
+  if constexpr (Traits::kDepth == 1) {
+    store(to, values);
+  } else {
+    const Ints bits = to_ints(rounded(values));
+    store_lanes(to, row % 2 ? load_lanes<Ints>(to, kLanes) | Traits::pair_of(Ints{}, bits) : bits, kLanes);
+  }
+}
+
+// A block's gradients of one product, as (tile, output channel). wgrad sums over the tiles, and dgrad over
+// the channels. In float32 both read the same matrix. A bfloat16 dot product takes pairs along the axis that
+// it sums over, so there each has a copy of its own, in half the memory.
+template <class Traits>
+class Products {
+ public:
+  using Input = typename Traits::Input;
+
+  Products(const Partition& partition, float* memory)
+      : memory_(memory),
+        tile_step_(partition.tile_step),
+        product_step_(partition.product_step),
+        copy_(Traits::kDepth == 1 ? 0 : partition.block_tiles / 2 * tile_step_) {}
+
+  YK_INLINE Products of(int product) const {
+    Products other = *this;
+    other.memory_ += product * product_step_;
+    return other;
+  }
+
+  // For wgrad, and for dgrad.
+  YK_INLINE float* by_depth(uint64_t tile, int64_t channel) const {
+    return memory_ + tile / Traits::kDepth * tile_step_ + channel;
+  }
+  YK_INLINE Input* by_row(int64_t tile, int64_t channel) const {
+    return reinterpret_cast<Input*>(memory_ + copy_) + tile * tile_step_ + channel;
+  }
+
+  YK_INLINE void store(int64_t tile, int64_t channel, Vector values) const {
+    store_by_depth<Traits>(by_depth(tile, channel), tile, values);
+    if constexpr (Traits::kDepth > 1) store_lanes(by_row(tile, channel), rounded(values), kLanes);
+  }
+
+ private:
+  float* memory_;
+  int64_t tile_step_, product_step_, copy_;
+};
+
 class Transforms {
  public:
   struct Term {
     int point, product;
   };
 
+  Factors factors;
   Sides sides;
   std::vector<std::vector<Term>> terms;  // of each filter
 
-  static const Transforms& of(const Geometry&);
+  static const Transforms& of(const Geometry&, Dtype maps);
 
   virtual void read_products(const Partition&, const TileBlock&, float* products) const = 0;
   virtual void read_points(const Partition&, const TileBlock&, const InputPanel&, float* strip,
