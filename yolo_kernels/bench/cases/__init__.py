@@ -23,6 +23,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "inference": model.inference,
     "frozen": frozen.frozen,
     "step": model.step,
+    "autocast": model.autocast_step,
     "edited": edited.edited_models,
     "training": training.training,
     "ultralytics": ultralytics.models,

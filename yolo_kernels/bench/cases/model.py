@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ... import ComputeLoss, patch
+from ...kernels import loading
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..memory import saved_bytes
 from ..workload import random_targets, skeleton, stock_loss
@@ -34,17 +35,25 @@ def _forward_flops(model: Any, images: Tensor) -> int:
     return counter.get_total_flops() * len(images)
 
 
-def step_contest(setup: Setup, model: Any = None) -> Contest:
+def step_contest(setup: Setup, model: Any = None, peer_dtype: torch.dtype | None = None) -> Contest:
+    """A half-precision dtype is autocast's. The peers have the setup's unless `peer_dtype` gives another."""
     model = (model or copy.deepcopy(skeleton(setup.model))).to(setup.device).train()
     _, stock = stock_loss(model)
     images, peers = stock_peers(setup, model, torch.float32)
     patch(model)
     targets = random_targets(setup, model.nc)
-    autocast = functools.partial(torch.autocast, setup.device.type, setup.dtype, setup.dtype != torch.float32)
+    is_half, peer_dtype = setup.dtype != torch.float32, peer_dtype or setup.dtype
 
-    def run(network: Any, batch: Tensor, criterion: Any) -> Run:
+    def autocast(dtype: torch.dtype, **options: bool) -> torch.autocast:
+        return torch.autocast(setup.device.type, dtype, dtype != torch.float32, **options)
+
+    def kept(network: Any, dtype: torch.dtype) -> int:
+        with autocast(dtype, cache_enabled=False):
+            return saved_bytes(functools.partial(network, images), network)
+
+    def run(network: Any, batch: Tensor, criterion: Any, dtype: torch.dtype) -> Run:
         def step() -> Tensor:
-            with autocast():
+            with autocast(dtype):
                 loss, parts = criterion(network(batch), targets)
             loss.backward()
             network.zero_grad()
@@ -53,22 +62,35 @@ def step_contest(setup: Setup, model: Any = None) -> Contest:
         return step
 
     unpatched = peers["NCHW eager"][0]
-    with autocast(cache_enabled=False):
-        kept = [saved_bytes(functools.partial(network, images), network) for network in (model, unpatched)]
+    suffix = "" if peer_dtype == torch.float32 else ", autocast"
+    tolerance = max(1e-3, tolerance_for(setup.dtype))
+    theirs = {name + suffix: run(*peer, stock, peer_dtype) for name, peer in peers.items()}
     return Contest(
-        ours={"": run(model, images, ComputeLoss(model))},
-        peers={name: run(*peer, stock) for name, peer in peers.items()},
+        ours={"": run(model, images, ComputeLoss(model), setup.dtype)},
+        peers=theirs,
         flops=3 * _forward_flops(unpatched, images),
-        tolerance=max(1e-3, tolerance_for(setup.dtype)),
-        notes={"activations kept, of stock's": kept[0] / kept[1]},
+        tolerance=tolerance,
+        exact=torch.no_grad()(lambda: stock(unpatched(images), targets)[1]) if is_half else None,
+        approximate=dict.fromkeys(["", *theirs] if is_half else [], tolerance),
+        notes={"activations kept, of stock's": kept(model, setup.dtype) / kept(unpatched, peer_dtype)},
     )
 
 
 def step(setup: Setup) -> Iterator[Case]:
-    """Forward, loss and backward. A CPU takes half the batch, to keep the run short."""
-    if setup.device.type == "cpu":
-        setup = replace(setup, batch=max(1, setup.batch // 2))
+    """Forward, loss and backward."""
     yield Case("step", f"{setup.model}, batch {setup.batch}", functools.partial(step_contest, setup))
+
+
+def autocast_step(setup: Setup) -> Iterator[Case]:
+    """The step on a CPU under autocast in bfloat16, whatever the setup's dtype.
+
+    So are the peers, unless the processor lacks bfloat16. Emulating that is far slower than their float32.
+    """
+    if setup.device.type == "cpu":
+        kernels, setup = loading.cpu().cpu_conv, replace(setup, dtype=torch.bfloat16)
+        peer_dtype = setup.dtype if kernels and kernels.has_fast_products(setup.dtype) else torch.float32
+        contest = functools.partial(step_contest, setup, peer_dtype=peer_dtype)
+        yield Case("autocast", f"{setup.model}, step of {setup.batch} in bfloat16", contest)
 
 
 def _inference_contest(setup: Setup) -> Contest:

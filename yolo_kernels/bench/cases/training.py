@@ -8,7 +8,6 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -189,9 +188,6 @@ def _contest(setup: Setup, peer: Peer) -> Contest:
 
 
 def training(setup: Setup) -> Iterator[Case]:
-    """A CPU takes a quarter of the batch, to keep the run short."""
-    if setup.device.type == "cpu":
-        setup = replace(setup, batch=max(1, setup.batch // 4))
     tuned = TUNED[: 1 if not setup.compile else 3 if setup.device.type == "cuda" else 2]
     for peer in (SHIPPED, *tuned):
         label = f"{setup.model}, batch {setup.batch}, against {peer.name}:"

@@ -84,13 +84,14 @@ def frozen_contest(setup: Setup, name: str) -> Contest:
 
 
 def models(setup: Setup) -> Iterator[Case]:
-    """A training step, on a CPU of half the batch, and one image frozen. No peer is compiled."""
+    """A training step, and one image frozen. No peer is compiled."""
     if not upstream.is_installed("ultralytics"):
         return
-    batch = max(1, setup.batch // 2) if setup.device.type == "cpu" else setup.batch
-    training = replace(setup, batch=batch, compile=False)
+    training = replace(setup, compile=False)
     for name in MODELS if setup.size >= _LEAST_FULL_SIZE else MODELS[-1:]:
-        yield Case("ultralytics", f"{name}, step of {batch}", functools.partial(step_contest, training, name))
+        yield Case(
+            "ultralytics", f"{name}, step of {setup.batch}", functools.partial(step_contest, training, name)
+        )
         yield Case(
             "ultralytics",
             f"{name}, frozen",
