@@ -6,6 +6,7 @@ from tests.support.programs import BOXES, LINES, picture
 from yolo_kernels.data.data_file import DataFile
 from yolo_kernels.data.dataset import Split
 from yolo_kernels.data.settings import read_hyperparameters
+from yolo_kernels.ops import Canvas, warp_pictures
 
 
 @pytest.fixture
@@ -143,8 +144,10 @@ def test_photos_as_cameras_save_them(name, save, mode, data_file):
     save(picture(), data_file.parent / "images" / name)
     split = Split(DataFile(data_file), "train", 64)
     assert split.sizes[0] == (64, 48)
-    numpy.testing.assert_allclose(split[0].pixels, picture().convert(mode).convert("RGB"), atol=4)
-    assert split[0].labels.tolist() == (BOXES * (1, 64, 48, 64, 48)).tolist()
+    pixels = numpy.empty((48, 64, 3), numpy.uint8)
+    warp_pictures(Canvas([split.tile(0, 0, 0)], 64, 48), pixels.transpose(2, 0, 1))
+    numpy.testing.assert_allclose(pixels, picture().convert(mode).convert("RGB"), atol=4)
+    assert split.labels[0].tolist() == BOXES.tolist()
 
 
 def test_bccd(bccd, capsys):

@@ -1,5 +1,6 @@
 """One split of a data set: its pictures, with labels that have been checked."""
 
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,23 +8,16 @@ from typing import NamedTuple
 
 import numpy
 
+from ..ops import Canvas, Tile, warp_pictures
+from ..reference.warp import Part
 from ..terminal import listing, say, track
 from ..text import by_suffix
 from .data_file import DataFile
+from .jpeg import decode_jpeg
 from .labels import find_labels, read_labels
-from .opencv import cv2
 from .pictures import configure_pillow, read_pages
 
-GREY = 114
-
 configure_pillow()  # on import, so that the loader's processes do it too
-
-
-class Sample(NamedTuple):
-    pixels: numpy.ndarray
-    """(height, width, 3) bytes of RGB."""
-    labels: numpy.ndarray
-    """Rows of class, left, top, right and bottom, in pixels."""
 
 
 class _Checked(NamedTuple):
@@ -37,6 +31,7 @@ class Split:
     """Reads every picture and label at once, so that a bad one stops the program before any work is done.
 
     For each picture, `sizes` has its width and height, and `labels` its rows as `read_labels` gives them.
+    `scaled_sizes` has its size once the longer side is `image_size`.
     """
 
     def __init__(self, data: DataFile, name: str, image_size: int, cache: bool = False) -> None:
@@ -47,6 +42,8 @@ class Split:
         if faults := [result for result in results if isinstance(result, str)]:
             raise ValueError(f"{len(faults)} of the files in `{name}` cannot be used:{listing(faults)}")
         self.sizes, self.labels, repairs, self._cache = zip(*results, strict=True)
+        self.scaled_sizes = [self._scaled_size(size) for size in self.sizes]
+        self._yolo_labels = [_with_centres(labels) for labels in self.labels]
 
         boxes = sum(map(len, self.labels))
         if not boxes:
@@ -64,8 +61,7 @@ class Split:
         labels = numpy.empty((0, 5), numpy.float32)
         repairs = [f"{path}: has no label file, so it counts as background"]
         try:
-            pixels, pages = next(read_pages(path))
-            size = pixels.shape[1], pixels.shape[0]
+            pixels, size, pages = _read(path, 1, self.image_size if cache else 1)
             if file := find_labels(path):
                 labels, repairs = read_labels(file, data.listed_names, size, data.keypoint_values)
         except ValueError as error:
@@ -74,38 +70,45 @@ class Split:
             repairs.append(f"{path}: has {pages} pages or frames, of which only the first is used")
         if len(self.names) == 1:
             labels[:, 0] = 0
-        return _Checked(size, labels, repairs, self._scaled(pixels) if cache else None)
+        return _Checked(size, labels, repairs, _resized(pixels, *self._scaled_size(size)) if cache else None)
 
-    def _scaled(self, pixels: numpy.ndarray) -> numpy.ndarray:
-        scale = self.image_size / max(pixels.shape[:2])
-        size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
-        return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+    def _scaled_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        width, height = (max(round(side * (self.image_size / max(size))), 1) for side in size)
+        return width, height
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> Sample:
-        """The picture, scaled so that its longer side is `image_size`."""
-        if (pixels := self._cache[index]) is None:
-            pixels = self._scaled(next(read_pages(self.paths[index]))[0])
-        height, width = pixels.shape[:2]
-        return Sample(pixels, self.labels[index] * (1, width, height, width, height))
+    def tile(self, index: int, left: int, top: int) -> Tile:
+        """A picture at its scaled size. Unless it is cached, it is decoded if and when it comes into view."""
+        (width, height), pixels = self.scaled_sizes[index], self._cache[index]
+        source = functools.partial(self._decoded, index) if pixels is None else pixels
+        return Tile(source, left, top, width, height, self._yolo_labels[index], None, True)
+
+    def centred(self, index: int, width: int, height: int) -> Tile:
+        """The tile for the middle of a canvas of this size."""
+        own_width, own_height = self.scaled_sizes[index]
+        return self.tile(index, (width - own_width) // 2, (height - own_height) // 2)
+
+    def _decoded(self, index: int, part: Part) -> numpy.ndarray:
+        return _read(self.paths[index], part.bottom / self.scaled_sizes[index][1], self.image_size)[0]
 
 
-def grey_canvas(height: int, width: int) -> numpy.ndarray:
-    return numpy.full((height, width, 3), GREY, numpy.uint8)
+def _read(path: Path, share: float, longer_side: int) -> tuple[numpy.ndarray, tuple[int, int], int]:
+    """The pixels, the picture's own size and its count of pages. `decode_jpeg` explains the arguments."""
+    if decoded := decode_jpeg(path, share, longer_side):
+        return *decoded, 1
+    pixels, pages = next(read_pages(path))
+    return pixels, (pixels.shape[1], pixels.shape[0]), pages
 
 
-def paste(sample: Sample, canvas: numpy.ndarray, left: int, top: int) -> numpy.ndarray:
-    """Draw as much of the picture as fits on the canvas, and return the labels in the canvas's pixels."""
-    visible = sample.pixels[max(-top, 0) : len(canvas) - top, max(-left, 0) : canvas.shape[1] - left]
-    canvas[max(top, 0) :, max(left, 0) :][: visible.shape[0], : visible.shape[1]] = visible
-    labels = numpy.add(sample.labels, (0, left, top, left, top))
-    labels[:, 1:] = labels[:, 1:].clip(0, canvas.shape[1::-1] * 2)
-    return labels
+def _resized(pixels: numpy.ndarray, width: int, height: int) -> numpy.ndarray:
+    resized = numpy.empty((height, width, 3), numpy.uint8)
+    canvas = Canvas([Tile(pixels, 0, 0, width, height, area=True)], width, height)
+    warp_pictures(canvas, resized.transpose(2, 0, 1))
+    return resized
 
 
-def paste_centred(sample: Sample, canvas: numpy.ndarray) -> tuple[numpy.ndarray, tuple[int, int]]:
-    """Draw the picture in the middle of the canvas. Return the labels, and its left and top there."""
-    top, left = ((canvas.shape[axis] - sample.pixels.shape[axis]) // 2 for axis in (0, 1))
-    return paste(sample, canvas, left, top), (left, top)
+def _with_centres(labels: numpy.ndarray) -> numpy.ndarray:
+    classes, low, high = labels[:, :1], labels[:, 1:3], labels[:, 3:]
+    return numpy.concatenate([classes, (low + high) / 2, high - low], 1)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-from lxml import etree
 
 from ..models.config import blame
 from ..models.limits import check_total
@@ -146,6 +145,11 @@ def _text(element: Any, *tags: str, default: str | None = None) -> str:
 
 
 def _read_voc(boxes: _Boxes, names: Sequence[str], size: tuple[int, int]) -> None:
+    try:
+        from lxml import etree
+    except ModuleNotFoundError:
+        raise ValueError(f"{boxes.path}: VOC labels need lxml: pip install lxml") from None
+
     try:
         parser = etree.XMLParser(resolve_entities=False, remove_comments=True)
         root = etree.fromstring(boxes.path.read_bytes(), parser)

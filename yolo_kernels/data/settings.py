@@ -1,7 +1,7 @@
 """Reads YAML files of settings, and hyperparameter files among them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +22,25 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def read_hyperparameters(path: Path, known: Collection[str]) -> dict[str, float]:
+    return checked_hyperparameters(read_settings(path), known, path)
+
+
+def checked_hyperparameters(
+    settings: Mapping[str, Any], known: Collection[str], source: object
+) -> dict[str, float]:
+    """The settings as numbers. Each error starts with `source`."""
     values = {}
-    for key, text in read_settings(path).items():
+    for key, text in settings.items():
         if key not in known:
-            raise ValueError(f"{path}: unknown hyperparameter {key!r}; the known ones are {', '.join(known)}")
+            raise ValueError(
+                f"{source}: unknown hyperparameter {key!r}; the known ones are {', '.join(known)}"
+            )
         try:
             value = values[key] = float(text)
         except (TypeError, ValueError):
-            raise ValueError(f"{path}: {key} must be a number, not {text!r}") from None
+            raise ValueError(f"{source}: {key} must be a number, not {text!r}") from None
         if not 0 <= value < math.inf:
-            raise ValueError(f"{path}: {key} must be finite and not negative, but is {text}")
+            raise ValueError(f"{source}: {key} must be finite and not negative, but is {text}")
         if (key in _PROBABILITIES and value > 1) or (key in _BELOW_ONE and value >= 1):
-            raise ValueError(f"{path}: {key} must lie between 0 and 1, but is {text}")
+            raise ValueError(f"{source}: {key} must lie between 0 and 1, but is {text}")
     return values

@@ -30,7 +30,7 @@ def fit_anchors(model: models.DetectionModel, split: Split) -> None:
 
     # Matching goes by ratios, hence the logarithms. Jitter gives distinct centres from boxes all alike.
     points = numpy.log(numpy.resize(sizes, (max(len(sizes), 10 * len(current)), 2)))
-    centres = numpy.exp(kmeans(points + random.normal(0, 0.05, points.shape), len(current), rng=random)[0])
+    centres = numpy.exp(kmeans(points + random.normal(0, 0.05, points.shape), len(current), seed=random)[0])
     centres = numpy.resize(centres, current.shape)  # k-means drops a centre that ends up with no points
     if (after := _coverage(sizes, centres, limit)) > before:
         levels = torch.from_numpy(centres[centres.prod(1).argsort()]).reshape(head.anchors.shape)

@@ -1,9 +1,8 @@
 """A training run from start to end: its epochs, and the files that it writes after each."""
 
-import itertools
+import contextlib
 import time
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,15 @@ import torch
 import yaml
 
 from .. import models
-from ..data.batches import TrainingBatches, load
+from ..data.batches import load
 from ..data.data_file import DataFile
 from ..data.dataset import Split
+from ..data.loader import Loader
 from ..files import writing
 from ..terminal import progress_bar, say
 from . import distributed, results, scoring
 from .anchors import fit_anchors
+from .batch_picture import write_batch_picture
 from .initial_model import freeze_layers, starting_model
 from .options import fit_image_size
 from .trainer import Trainer
@@ -30,12 +31,12 @@ def is_finished(history: results.History, options: Namespace) -> bool:
     return len(history) == options.epochs or 0 < options.patience <= stale_epochs
 
 
-def train_epoch(trainer: Trainer, epoch: int, batches: Iterator[Any]) -> dict[str, float]:
+def train_epoch(trainer: Trainer, epoch: int, loader: Loader) -> dict[str, float]:
     steps, title = trainer.steps_per_epoch, f"Epoch {epoch + 1}/{trainer.options.epochs}"
     total, next_report = torch.zeros(3, device=trainer.device), 0.0
     with progress_bar() as progress:
         task = progress.add_task(title, total=steps)
-        for index, (images, targets) in enumerate(itertools.islice(batches, steps)):
+        for index, (images, targets) in enumerate(loader):
             total += trainer.step(epoch * steps + index, images, targets)
             progress.advance(task)
             if time.monotonic() >= next_report:
@@ -86,25 +87,37 @@ def train(options: Namespace, state: dict[str, Any] | None, device: torch.device
     freeze_layers(model, options.freeze)
     image_size = fit_image_size(options.imgsz, model)
     rank, ranks = distributed.rank(), distributed.world_size()
-    training = Split(data, "train", image_size, bool(options.cache))
+    loader = Loader(
+        data,
+        size=image_size,
+        batch_size=options.batch_size,
+        hyp=model.hyp,
+        cache=bool(options.cache),
+        workers=options.workers,
+        seed=options.seed,
+        device=device,
+    )
     validation = Split(data, "val", image_size, bool(options.cache)) if rank == 0 else None
     if not (state or options.noautoanchor):
-        fit_anchors(model, training)
+        fit_anchors(model, loader.split)
 
-    batches = TrainingBatches(training, model.hyp, options.batch_size, options.seed, rank, ranks)
-    trainer = Trainer(model, options, device, batches)
+    trainer = Trainer(model, options, device, loader.batches)
     history: results.History = state["history"] if state else []
     if state:
         trainer.load_state_dict(state["trainer"])
     folder = distributed.broadcast(run_folder(options, model.hyp) if rank == 0 else Path())
     say(f"Training {'plain PyTorch' if options.no_fused else 'fused'} on {ranks} x {device.type} in {folder}")
 
-    steps = range(len(history) * batches.steps_per_epoch, options.epochs * batches.steps_per_epoch)
-    loaded = load(batches, steps, options.workers, device)
-    while not is_finished(history, options):
-        history.append(train_epoch(trainer, len(history), loaded))
-        if validation:
-            record_epoch(trainer, history, validation, folder)
-        history = distributed.broadcast(history)
+    if rank == 0 and not options.noplots:
+        images, targets = next(load(loader.batches, [0], 0, torch.device("cpu"), torch.uint8))
+        write_batch_picture(images, torch.from_numpy(targets), data.names, folder / "train_batch0.jpg")
+
+    loader.epoch = len(history)
+    with contextlib.closing(loader):
+        while not is_finished(history, options):
+            history.append(train_epoch(trainer, len(history), loader))
+            if validation:
+                record_epoch(trainer, history, validation, folder)
+            history = distributed.broadcast(history)
     say(f"The best epoch was {results.best_epoch(history)['epoch']}: {folder / 'weights/best.pt'}")
     return history

@@ -39,12 +39,12 @@ def detect(
     loaded = load(batches, range(len(batches)), workers, weight.device)
     frozen = freeze(model) if use_frozen and not augment else None
     found, settings = {}, {"multi_label": True, "agnostic": len(split.names) == 1, **nms}
-    for images, indices, places in track(loaded, "Scoring", len(batches)):
+    for images, (indices, places) in track(loaded, "Scoring", len(batches)):
         if frozen:
             kept = frozen.detect(images, **settings)
         else:
             kept = non_max_suppression(model(images.to(weight.dtype), augment=augment), **settings)
-        for index, place, boxes in zip(indices, places.numpy(), kept, strict=True):
+        for index, place, boxes in zip(indices, places, kept, strict=True):
             rows = found[index] = boxes.cpu().numpy()
             rows[:, :4] = ((rows[:, :4] - numpy.tile(place[:2], 2)) / numpy.tile(place[2:], 2)).clip(0, 1)
             if len(split.names) == 1:

@@ -67,7 +67,7 @@ class Trainer:
         wrapped: Any = self.wrapped
         with wrapped.no_sync() if wrapped is not self.model and not updating else contextlib.nullcontext():
             with torch.autocast(self.device.type, self.precision, enabled=self.precision is not None):
-                loss, parts = self.forward(images, targets.to(self.device, non_blocking=True))
+                loss, parts = self.forward(images, targets)
             # DDP averages the gradients, but the loss is a sum over the pictures.
             self.scaler.scale(loss * distributed.world_size()).backward()
         if updating:
