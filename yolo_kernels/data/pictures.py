@@ -7,8 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Generator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -31,9 +30,18 @@ _JPEG_PROGRESSIVE, _JPEG_SCAN, _JPEG_END = b"\xff\xc2", b"\xff\xda", b"\xff\xd9"
 _JPEG_PADDINGS = bytes(16), b"\x55" * 16, b"\xaa" * 16
 
 
+Source = str | os.PathLike[str] | bytes
+"""A file's path, or its contents."""
+
+
 class UnreadableError(ValueError):
-    def __init__(self, path: str | os.PathLike[str], cause: object) -> None:
-        super().__init__(f"cannot read {os.fspath(path)!r}: {cause}")
+    def __init__(self, path: Source, cause: object) -> None:
+        name = f"these {len(path)} bytes" if isinstance(path, bytes) else repr(os.fspath(path))
+        super().__init__(f"cannot read {name}: {cause}")
+
+
+def _opened(path: Source) -> IO[bytes]:
+    return io.BytesIO(path) if isinstance(path, bytes) else open(path, "rb")
 
 
 def configure_pillow() -> None:
@@ -46,7 +54,7 @@ def configure_pillow() -> None:
         pillow_heif.register_heif_opener()
 
 
-def read_picture(path: str | os.PathLike[str]) -> np.ndarray:
+def read_picture(path: Source) -> np.ndarray:
     """Raises a ValueError that names the file and the cause, if it is not one whole picture."""
     with contextlib.closing(read_pages(path)) as pages:
         pixels, count = next(pages)
@@ -55,21 +63,21 @@ def read_picture(path: str | os.PathLike[str]) -> np.ndarray:
     return pixels
 
 
-def read_pages(path: str | os.PathLike[str]) -> Generator[tuple[np.ndarray, int], None, None]:
+def read_pages(path: Source) -> Generator[tuple[np.ndarray, int], None, None]:
     """Each page of a TIFF stack or an animation, or the one of any other picture, with the count of pages."""
     try:
-        with Image.open(path) as image:
+        with _opened(path) as file, Image.open(file) as image:
             pages = _page_numbers(image)
             for page in pages:
                 yield _decode(image, page, path), len(pages)
     except Image.UnidentifiedImageError as error:
-        raise UnreadableError(path, _why_unidentified(Path(path))) from error
+        raise UnreadableError(path, _why_unidentified(path)) from error
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise UnreadableError(path, getattr(error, "strerror", None) or error) from error
 
 
-def _why_unidentified(path: Path) -> str:
-    with path.open("rb") as file:
+def _why_unidentified(path: Source) -> str:
+    with _opened(path) as file:
         start = file.read(12)
     if start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
         return "it is a HEIC photo. `pip install pillow-heif` to read it, or convert it to JPEG"
@@ -91,14 +99,14 @@ def _page_numbers(image: Any) -> list[int]:
     return pages
 
 
-def _decode(image: Any, page: int, path: str | os.PathLike[str]) -> np.ndarray:
+def _decode(image: Any, page: int, path: Source) -> np.ndarray:
     image.seek(page)
     if any(re.fullmatch(r"RGB[AX]?;16[BLN]", _raw_mode(tile)) for tile in image.tile):
         image = _narrowed_colour(image, page, path)
     try:
         return as_viewed(image)
     except OSError:
-        if image.format != "JPEG" or (pixels := _without_end_marker(image, Path(path))) is None:
+        if image.format != "JPEG" or (pixels := _without_end_marker(image, path)) is None:
             raise
         return pixels
 
@@ -109,7 +117,7 @@ def _raw_mode(tile: Any) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
-def _narrowed_colour(image: Image.Image, page: int, path: str | os.PathLike[str]) -> Image.Image:
+def _narrowed_colour(image: Image.Image, page: int, path: Source) -> Image.Image:
     """Pillow keeps the high byte of 16-bit colour, which leaves a 12-bit picture black.
 
     Decoding again with the opposite byte order gives the low byte.
@@ -117,7 +125,7 @@ def _narrowed_colour(image: Image.Image, page: int, path: str | os.PathLike[str]
     high = np.asarray(ImageOps.exif_transpose(image))[..., :3]
     if high.max() >= 64:  # it uses more than 14 bits
         return image
-    with Image.open(path) as again:
+    with _opened(path) as file, Image.open(file) as again:
         again.seek(page)
         again.tile = [_byte_swapped(tile) for tile in again.tile]
         low = np.asarray(ImageOps.exif_transpose(again))[..., :3]
@@ -132,13 +140,14 @@ def _byte_swapped(tile: Any) -> Any:
     return getattr(tile, "_make", tuple)(fields)  # a tile is a named tuple since Pillow 11
 
 
-def _without_end_marker(image: Image.Image, path: Path) -> np.ndarray | None:
+def _without_end_marker(image: Image.Image, path: Source) -> np.ndarray | None:
     """The pixels of a JPEG that lacks only its closing marker, or None if pixels are missing too.
 
     The decoder reads a few bytes ahead, so it needs padding. If every pixel is there, the padding's value
     makes no difference. Adding the marker is not enough: the decoder would paint what is missing grey.
     """
-    content, end = path.read_bytes().removesuffix(b"\xff"), b""
+    with _opened(path) as file:
+        content, end = file.read().removesuffix(b"\xff"), b""
     if image.info.get("progressive"):  # it is decoded only once the marker has come
         if _finished_coefficients(content) < 64 * len(image.getbands()):
             return None
