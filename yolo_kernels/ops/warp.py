@@ -121,7 +121,7 @@ def _kernels() -> Any:
         backend = _widest_cpu_backend()
     if backend.problem:
         report_fallback("using slower plain PyTorch", backend.problem)
-    return backend.kernels if hasattr(backend.kernels, "warp_pictures") else reference
+    return backend.kernels or reference
 
 
 def _checked_out(out: Any) -> np.ndarray:
