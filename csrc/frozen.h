@@ -56,6 +56,7 @@ struct FrozenLevel {
   Tensor features;  // channels-last
   std::vector<Linear> anchors;
   Linear objectness;  // of every anchor
+  Tensor logits;  // optional, when all rows are made: contiguous (images, anchors, height, width, channels)
 };
 
 struct FrozenHead {

@@ -106,6 +106,10 @@ using RunNetwork = void(const Network&, const std::vector<Tensor>& tensors, cons
 using Screen = void(const FrozenHead&, float threshold, const Tensor& rows, const Tensor& counts);
 using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts, const Tensor& decoded);
 
+// A hash of the bits of some dense floating-point tensors. Its key lasts as long as the process.
+using Digest = std::array<uint64_t, 2>;
+using HashTensors = Digest(const std::vector<Tensor>&);
+
 #define YK_DETECTION_KERNELS                    \
   BoxIouForward box_iou_forward;                \
   BoxIouBackward box_iou_backward;              \
@@ -136,6 +140,7 @@ using Predict = void(const FrozenHead&, const Tensor& rows, const Tensor& counts
   Convolve convolve;                          \
   ConvolveWithStats convolve_with_stats;      \
   ConvolutionGradients convolution_gradients; \
+  HashTensors hash_tensors;                   \
   RunNetwork run_network;                     \
   Screen screen;                              \
   Predict predict;

@@ -164,6 +164,13 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
   define(module, "predict", predict);
 }
 
+// The caller keeps the tensors' memory alive, and binds again when one of them has moved.
+void bind_hashing(py::module_ module, HashTensors* hash_tensors) {
+  module.def("bind_hash", [=](Tensors tensors) {
+    return py::cpp_function([=] { return hash_tensors(tensors); }, py::call_guard<py::gil_scoped_release>());
+  });
+}
+
 }  // namespace
 }  // namespace yk
 
@@ -184,6 +191,7 @@ void bind_frozen(py::module_ module, RunNetwork* run_network, Screen* screen, Pr
                     name::convolution_gradients);                                                           \
   bind_loops(module.def_submodule(#name), name::trace_loops);                                               \
   bind_warp(module.def_submodule(#name), name::warp_pictures);                                              \
+  bind_hashing(module.def_submodule(#name), name::hash_tensors);                                            \
   bind_frozen(module.def_submodule(#name), name::run_network, name::screen, name::predict)
 
 // A CPU submodule exists only if this processor can run it.

@@ -108,7 +108,7 @@ YK_RECORD(ConvolutionStep, sources, outputs, residual, packed, geometry, algorit
 YK_RECORD(PoolStep, source, output, kernel_sizes, chained);
 YK_RECORD(ElementwiseStep, source, scale, norm, residual, output);
 YK_RECORD(Linear, packed, bias, algorithm);
-YK_RECORD(FrozenLevel, features, anchors, objectness);
+YK_RECORD(FrozenLevel, features, anchors, objectness, logits);
 YK_RECORD(FrozenHead, levels, anchors, strides, classic);
 
 }  // namespace pybind11::detail

@@ -12,7 +12,8 @@ from ..ops import PaddedBoxes
 class FrozenHead(Protocol):
     """A head with constant weights. It takes the family's `head_maps`, in any layout."""
 
-    def decoded(self, features: Sequence[Tensor]) -> Tensor: ...
+    def decoded(self, features: Sequence[Tensor], threshold: float | None = None) -> Tensor:
+        """Rows whose objectness is not above `threshold` may be left out, and rows of zeros added."""
 
     def boxes(self, features: Sequence[Tensor], options: dict[str, Any]) -> PaddedBoxes:
         """`options` are those of `ops.nms`."""

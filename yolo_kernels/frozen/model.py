@@ -113,6 +113,13 @@ class Frozen:
         found = self._run_parts(x, lambda features: list(frozen_head.boxes(features, options)), key)
         return ops.PaddedBoxes(*found).unpadded()
 
+    def candidates(self, x: Tensor, conf_thres: float) -> Tensor:
+        """As `self(x)`, but perhaps without the rows that NMS would drop for their objectness."""
+        if self._parts is None or not (self._has_kernels(x) and x.is_cpu):
+            return self(x)
+        frozen_head = self._parts[1]
+        return self._run_parts(x, lambda features: [frozen_head.decoded(features, conf_thres)], None)[0]
+
     def _predictions(self, x: Any, channels: int) -> Tensor:
         output = self._run_model(x)
         rows = output[0] if isinstance(output, tuple | list) else output

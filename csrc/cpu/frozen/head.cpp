@@ -32,7 +32,7 @@ void take_sigmoids(float* values, int64_t count) {
 // The numbering of the head's rows. Its levels have shapes but no data.
 Predictions layout_of(const FrozenHead& head) {
   std::vector<Tensor> logits;
-  for (const auto& [features, anchors, objectness] : head.levels) {
+  for (const auto& [features, anchors, objectness, copy] : head.levels) {
     const int64_t count = anchors.size(), channels = anchors[0].bias.shape[0];
     logits.push_back({nullptr,
                       Dtype::float32,
@@ -49,8 +49,8 @@ struct Task {
   const int* rows;   // or null, where every row is in its own place
 };
 
-void predict_rows(const Predictions& layout, int index, const FrozenLevel& head, const Task& task,
-                  float* to) {
+void predict_rows(const Predictions& layout, int index, const FrozenLevel& head, const Task& task, float* to,
+                  const Writer& logits) {
   const Level& level = layout.at[index];
   const int64_t inputs = head.features.shape[1], channels = layout.channels;
   const int64_t bytes = inputs * head.features.element_bytes();  // of a cell
@@ -64,6 +64,11 @@ void predict_rows(const Predictions& layout, int index, const FrozenLevel& head,
         pixels_at(task.rows ? gathered.get() : image + cell(0) * bytes, task.count, inputs,
                   head.features.dtype),
         pixels_at(to, task.count, channels));
+  if (head.logits) {
+    logits.copy(head.logits.as<float>() + level.packed_row(task.image, task.anchor, cell(0)) * channels, to,
+                task.count * channels * sizeof(float));
+    logits.finish();
+  }
 
   for_each_vector(0, task.count, [&](int64_t first, int count) {
     float* const rows = to + first * channels;
@@ -134,9 +139,10 @@ void predict(const FrozenHead& head, const Tensor& rows, const Tensor& counts, c
         }
       }
     }
+    const Writer logits(head.levels[index].logits, kLanes);
     parallel_for(tasks.size(), threads_for(total * layout.channels), [&](int64_t task) {
       predict_rows(layout, index, head.levels[index], tasks[task],
-                   row_at(tasks[task].image, tasks[task].first));
+                   row_at(tasks[task].image, tasks[task].first), logits);
     });
   }
   for (int64_t image = 0; rows && image < layout.images; ++image)

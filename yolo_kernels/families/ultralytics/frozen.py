@@ -59,7 +59,7 @@ class FrozenDetect:
         boxes = decode_boxes(boxes.mT, self._bins, anchors, self._as_corners)
         return torch.cat([boxes.mT.to(scores.dtype), scores.sigmoid()], 2)
 
-    def decoded(self, features: Sequence[Tensor]) -> Tensor:
+    def decoded(self, features: Sequence[Tensor], threshold: float | None = None) -> Tensor:
         levels, head = Levels.of(features), self._head
         if head.end2end:
             best = _best_logits(levels.scores)

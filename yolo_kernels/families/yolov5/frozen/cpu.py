@@ -1,5 +1,6 @@
 """A frozen head on the CPU: from its features to decoded rows, with no logits in between."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from ....ops.decode import check_size
 from ....ops.nms import OP as NMS
 from ....runtime.dispatch import is_traced
 from ....runtime.target_checks import readable
-from ..head import HeadParams
+from ..params import HeadParams
 
 _OBJECTNESS = 4
 
@@ -34,6 +35,8 @@ class Level(NamedTuple):
     """The part of the level's convolution that makes each anchor's row."""
     objectness: Linear
     """The part that makes every anchor's objectness."""
+    logits: Tensor | None
+    """Where to keep a contiguous copy of the logits, if anywhere."""
 
 
 class Head(NamedTuple):
@@ -51,11 +54,18 @@ class CpuHead:
         self._linears: dict[tuple[CpuConvKernels, torch.dtype], list[tuple[list[Linear], Linear]]] = {}
         self._results = OutputPool()
 
-    def __call__(self, features: Sequence[Tensor], threshold: float | None = None) -> Tensor | None:
+    def __call__(
+        self,
+        features: Sequence[Tensor],
+        threshold: float | None = None,
+        decoded: Tensor | None = None,
+        logits: Sequence[Tensor] = (),
+    ) -> Tensor | None:
         """The decoded rows, or None if the kernels cannot make them.
 
         With a `threshold`, only the rows whose objectness is above it, in order, and then zeros. bfloat16
         features are multiplied in that precision, and the logits are float32 all the same.
+        With no threshold, the caller may give contiguous tensors to fill, for the rows and the logits.
         """
         kernels = NMS.select(features[0]).cpu_conv
         if kernels is None or not self._fits(features):
@@ -67,14 +77,18 @@ class CpuHead:
             self._linears[key] = [
                 self._split(*key, *own) for own in zip(self._weights, self._biases, strict=True)
             ]
-        levels = [Level(operands.dense(x), *own) for x, own in zip(features, self._linears[key], strict=True)]
+        levels = [
+            Level(operands.dense(x), *own, copy)
+            for x, own, copy in itertools.zip_longest(features, self._linears[key], logits)
+        ]
         head, passed, counts = Head(levels, self._anchors, readable(self._strides), self._classic), None, None
         if threshold is not None:
             passed = features[0].new_empty((images, rows), dtype=torch.int32)
             counts = passed.new_empty(images)
             kernels.screen(head, threshold, passed, counts)
             rows = max(counts.tolist())
-        decoded = self._results.take((images, rows, self._channels))
+        if decoded is None:
+            decoded = self._results.take((images, rows, self._channels))
         if rows:
             kernels.predict(head, passed, counts, decoded)
         return decoded

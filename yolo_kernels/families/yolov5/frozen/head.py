@@ -13,7 +13,7 @@ from ....plan.builder import Builder
 from ....plan.frozen.frozen_plan import FrozenPlan
 from ....plan.params import ConvParams
 from ....reference.head_loss import by_anchor
-from ..head import HeadParams
+from ..params import HeadParams
 from .cpu import CpuHead
 
 _LOGIT_ALIGNMENT = 8  # channels: the usual 255 would rule out wide loads and stores
@@ -35,8 +35,8 @@ class FrozenDetect:
         self._plan, self._padded = builder.finish(logits), padded
         self._convolutions: dict[torch.dtype, FrozenPlan] = {}
 
-    def decoded(self, features: Sequence[Tensor]) -> Tensor:
-        if (rows := self._on_cpu(features)) is not None:
+    def decoded(self, features: Sequence[Tensor], threshold: float | None = None) -> Tensor:
+        if (rows := self._on_cpu(features, threshold)) is not None:
             return rows
         return ops.decode(
             self.logits(features), self._params.anchors, self._params.strides, self._params.classic
