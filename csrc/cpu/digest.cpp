@@ -6,6 +6,7 @@
 #include <cstring>
 #include <random>
 
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "kernels.h"
 
@@ -61,8 +62,11 @@ struct Task {
 void run(Task& task, const Keys& keys) {
   Digest digest{};
   int64_t done = 0;
-  for (; done + kBlockBytes <= task.bytes; done += kBlockBytes)
+  for (; done + kBlockBytes <= task.bytes; done += kBlockBytes) {
+    // The processor's own prefetcher does not follow a block's two halves, which would halve the speed.
+    for (int line = 0; line < kBlockBytes; line += 64) prefetch(task.data + done + 2 * kBlockBytes + line);
     append(digest, hash_block(task.data + done, keys));
+  }
   if (done < task.bytes) {
     char padded[kBlockBytes] = {};
     memcpy(padded, task.data + done, task.bytes - done);
@@ -82,11 +86,7 @@ Digest hash_tensors(const std::vector<Tensor>& tensors) {
       tasks.push_back({tensor.as<char>() + start, std::min(kTaskBytes, tensor.bytes() - start), {}});
     total += tensor.bytes();
   }
-  // Threads get equal counts of tasks, so each takes every n-th: a model's large weights are its last ones.
-  const int threads = threads_for(total / 32);
-  parallel_for(threads, threads, [&](int64_t thread) {
-    for (size_t task = thread; task < tasks.size(); task += threads) run(tasks[task], keys);
-  });
+  parallel_for(tasks.size(), threads_for(total / 32), [&](int64_t task) { run(tasks[task], keys); });
   Digest digest{};
   for (const Task& task : tasks) append(digest, task.digest);
   return digest;
