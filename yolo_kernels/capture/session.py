@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..cuda_graphs.cache import GraphCache
 from .settings import Settings
+from .snapshots import Snapshots
 from .stages import PlanStage, Values
 from .tree import Node
 
@@ -24,6 +25,7 @@ class Session:
     def __init__(self) -> None:
         self.recompute: bool | None = None
         self.graphs = GraphCache()
+        self._snapshots = Snapshots()
         self.known_code: Any = None
         """See patching/shortcuts.py."""
         self.nodes = 0
@@ -44,7 +46,7 @@ class Session:
 
     def forget(self) -> None:
         self.nodes, self._roots, self.graphs = 0, {}, GraphCache()
-        self.known_code = None
+        self.known_code, self._snapshots = None, Snapshots()
 
     def note_end(self) -> None:
         self._hooks_seen = RemovableHandle.next_id  # those of the call itself were on tensors
@@ -54,4 +56,4 @@ class Session:
         return False
 
     def run_constant(self, stage: PlanStage, values: Values) -> list[Tensor] | None:
-        return None
+        return self._snapshots.run(stage, values)

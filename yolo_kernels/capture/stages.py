@@ -39,7 +39,7 @@ class Executor(Protocol):
     recompute: bool | None
 
     def run_constant(self, stage: "PlanStage", values: Values) -> list[Tensor] | None:
-        """The plan's outputs, if its weights are known never to change. See `freeze`."""
+        """The plan's outputs, if it can run on a frozen copy of its weights."""
 
 
 class _ToChannelsLast(torch.autograd.Function):
