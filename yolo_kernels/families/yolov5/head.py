@@ -14,15 +14,20 @@ from torch import Tensor, nn
 from ...capture.deferred import Deferred
 from ...capture.recorder import deferred_call
 from ...capture.wrapping import SWITCH, has_hooks, is_switched_on, original
+from ...conv.weight_cache import cached
+from ...kernels.allocation import empty
 from ...kernels.arguments import MAX_LEVELS
 from ...kernels.devices import constant
 from ...ops.decode import decode_and_copy
+from ...ops.nms import OP as NMS
+from ...plan.bind import runs_in_float32
 from ...reference.head_loss import by_anchor
-from ...runtime.dispatch import is_traced
+from ...runtime.dispatch import is_traced, needs_gradient
 from ...runtime.torch_compat import call_module, without_torch_function
 from .. import redirection
 from ..fingerprints import Unpatched
 from ..swapping import Declined, is_called_plainly, require
+from .frozen.cpu import CpuHead
 from .grids import cached_anchors
 from .logits import contiguous_logits, convolve
 from .params import HeadParams
@@ -228,6 +233,33 @@ def _decoded(
     features, anchors, strides = inputs, state[-2], state[-1]
     if inputs[-1].dim() == 3:  # upstream's anchors, in pixels
         features, anchors = inputs[:-1], inputs[-1] / strides.view(-1, 1, 1)
+    levels = len(features)
+    params = HeadParams([*state[:levels]], [*state[levels : 2 * levels]], anchors, strides, classic)
+    if dtype == torch.float32 and (results := _decoded_on_cpu(features, params)) is not None:
+        return results
     views = [by_anchor(convolve(*level), anchors.shape[1]) for level in _levels(features, state)]
     decoded, logits = decode_and_copy(views, anchors, strides, classic, copy=True)
     return [decoded.to(dtype), *logits]
+
+
+def _decoded_on_cpu(features: Sequence[Tensor], params: HeadParams) -> list[Tensor] | None:
+    """The same from a frozen head's one kernel, which decodes the logits while they are in the cache."""
+    weights, biases, anchors, strides, classic = params
+    x, tensors = features[0], [*weights, *biases, anchors, strides]
+    if not (x.is_cpu and runs_in_float32(x)) or needs_gradient(*features, *tensors):
+        return None
+    if (kernels := NMS.select(x).cpu_conv) is None or any(own.dtype != torch.float32 for own in tensors):
+        return None
+
+    def snapshot() -> CpuHead:
+        copies = [[own.detach().clone() for own in group] for group in (weights, biases, (anchors, strides))]
+        return CpuHead(HeadParams(copies[0], copies[1], copies[2][0], copies[2][1], classic))
+
+    if (frozen := cached(kernels, tensors, (CpuHead, classic), snapshot)) is None:
+        return None
+    images, per_cell = x.shape[0], anchors.shape[1]
+    channels = biases[0].shape[0] // per_cell
+    logits = [empty(x, (images, per_cell, *own.shape[2:], channels)) for own in features]
+    rows = per_cell * sum(own.shape[2] * own.shape[3] for own in features)
+    decoded = frozen(features, decoded=empty(x, (images, rows, channels)), logits=logits)
+    return None if decoded is None else [decoded, *logits]

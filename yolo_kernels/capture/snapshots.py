@@ -1,0 +1,68 @@
+"""Lets a patched model in evaluation on a CPU run as a frozen one does, until one of its weights changes."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..conv.arenas import WorkspacePool
+from ..conv.weight_cache import WeightCache
+from ..ops.batch_norm_act import OP as BATCH_NORM
+from ..plan.bind import runs_in_float32
+from ..plan.frozen.frozen_plan import FrozenPlan
+from .stages import PlanStage, Values
+
+
+class _Entry(NamedTuple):
+    cache: WeightCache[FrozenPlan]
+    is_learned: bool
+
+
+def _suits(stage: PlanStage, values: Values, tensors: Sequence[Tensor]) -> bool:
+    """A weight that is no parameter was computed, as under a pruning mask, perhaps from the input."""
+    return (
+        bool(stage.params)
+        and all(x.is_cpu and runs_in_float32(x) and x.layout == torch.strided and x.numel() for x in tensors)
+        and not any(layer.norm and layer.norm.training for layer in stage.layers)
+        and all(type(values[layer.conv.weight]) is nn.Parameter for layer in stage.layers if layer.conv)
+    )
+
+
+class Snapshots:
+    """A `FrozenPlan` for each of a model's stages. Stages that differ only in the input's size share one."""
+
+    def __init__(self) -> None:
+        self._workspaces = WorkspacePool()
+        self._by_stage: dict[PlanStage, _Entry | None] = {}
+        self._by_structure: dict[Hashable, WeightCache[FrozenPlan]] = {}
+
+    def run(self, stage: PlanStage, values: Values) -> list[Tensor] | None:
+        """The stage's outputs, or None if it must run on the model's own weights."""
+        if stage not in self._by_stage:
+            self._by_stage[stage] = self._entry(stage, values)
+        if (entry := self._by_stage[stage]) is None:
+            return None
+        inputs = [values[slot] for slot in stage.inputs]
+        if torch.is_grad_enabled() and (entry.is_learned or any(x.requires_grad for x in inputs)):
+            return None
+        if (kernels := BATCH_NORM.select(inputs[0]).cpu_conv) is None:
+            return None
+        plan = entry.cache.get(
+            kernels,
+            [values[slot] for slot in stage.params],
+            lambda: FrozenPlan(stage.plan, [layer.params(values) for layer in stage.layers]),
+        )
+        if plan is None:
+            return None
+        with self._workspaces.lease() as workspace:
+            return plan(inputs, workspace)
+
+    def _entry(self, stage: PlanStage, values: Values) -> _Entry | None:
+        """A stage belongs to one recording, which fixes its tensors' forms and the autocast setting."""
+        params = [values[slot] for slot in stage.params]
+        if not _suits(stage, values, [*(values[slot] for slot in stage.inputs), *params]):
+            return None
+        key = stage.structure, id(params[0]), *((x.shape, x.stride()) for x in params)
+        cache = self._by_structure.setdefault(key, WeightCache())
+        return _Entry(cache, any(x.requires_grad for x in params))
