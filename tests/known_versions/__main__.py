@@ -10,8 +10,6 @@ import sys
 from pathlib import Path
 
 from yolo_kernels.families.fingerprints import FORMAT_VERSION, read_versions
-from yolo_kernels.families.ultralytics import versions as ultralytics
-from yolo_kernels.families.yolov5 import versions as yolov5
 from yolo_kernels.files import writing
 
 from . import catalogue, history, releases
@@ -37,25 +35,26 @@ def main():
                 "the `ultralytics` package is checked by importing it: give its folder, and no --since"
             )
         sys.path.insert(0, str(arguments.source.resolve().parent))
-        file, found = ultralytics.KNOWN, releases.judge()
+        found = releases.judge()
     elif (arguments.source / "models/yolo.py").is_file():
-        file, found = yolov5.KNOWN, _versions_in_clone(arguments)
+        found = _versions_in_clone(arguments)
     else:
         parser.error(f"{arguments.source} has neither models/yolo.py nor nn/tasks.py")
 
-    roles, listed = read_versions(file), set()
+    files, listed = {}, set()
     for version in found:
         role = version.place.role.name
         if version.digest and (role, version.digest) in listed:
             continue
         listed.add((role, version.digest))
-        known = roles.setdefault(role, {})
+        file = version.place.role.file
+        known = files.setdefault(file, read_versions(file)).setdefault(role, {})
         status = "fails" if version.traits is None else "known" if version.digest in known else "new"
         print(f"{role:10} {status:5} {version.seen}: {version.failure or version.traits}")
         if status == "new":
             known[version.digest] = {"seen": version.seen, "traits": version.traits._asdict()}
             print(version.source if arguments.show else "", end="")
-    if arguments.add:
+    for file, roles in files.items() if arguments.add else ():
         with writing(file, "w") as output:
             output.write(_one_version_a_line(roles))
 

@@ -16,9 +16,9 @@ from torch import nn
 
 from yolo_kernels.families import verdicts
 from yolo_kernels.families.fingerprints import Role
-from yolo_kernels.families.yolov5 import versions
+from yolo_kernels.families.yolov5 import hub, versions
 
-from . import history, parity
+from . import history, parity, wrappers
 
 
 class Place(NamedTuple):
@@ -51,6 +51,16 @@ PLACES = [
         Place(versions.BLOCK, parity.check_block, path, "*", (name,))
         for path, name in itertools.product(_BLOCK_FILES, ("forward", "forward_fuse", "fuseforward"))
     ),
+    *(
+        Place(hub.AUTOSHAPE, wrappers.check_autoshape, "models/common.py", owner, ("forward",))
+        for owner in ("AutoShape", "autoShape")
+    ),
+    *(
+        Place(
+            hub.MULTI_BACKEND, wrappers.check_multi_backend, "models/common.py", "DetectMultiBackend", names
+        )
+        for names in (("forward",), ("forward", "from_numpy"))
+    ),
 ]
 
 # The values to try for each trait. Where two would pass, the first swaps more calls.
@@ -78,7 +88,7 @@ def excerpts(snapshots):
     for label, read in snapshots:
         for place in PLACES:
             for owner in history.classes(read, place.path) if place.owner == "*" else [place.owner]:
-                if owner in _WRAPPERS:
+                if owner in _WRAPPERS and place.owner == "*":
                     continue
                 ignored = place.role.ignored | {"check_version"}
                 source = history.excerpt(read, place.path, owner, place.names, ignored)

@@ -1,4 +1,4 @@
-"""Find objects in a picture, a video, a folder or a glob's matches."""
+"""Find objects in a picture, a video, a folder, a glob's matches, a camera or a stream."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -18,24 +19,50 @@ if TYPE_CHECKING:
     from ..detection import Report
 
 _CLASSES_SHOWN = 8
+_PROJECT, _NAME = "runs", "detect"
+_DTYPES = "float32", "bfloat16", "float16"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--weights", required=True, metavar="FILE", help="a checkpoint, such as yolov5n.pt")
-    add("--source", required=True, metavar="PATH", help="a picture, a video, a folder or a quoted glob")
-    add("--output", default="runs/detect", metavar="FOLDER", help="numbered if in use (default: %(default)s)")
-    add("--size", type=int, default=640, help="the longer side of the model's input (default: %(default)s)")
-    add("--conf-thres", type=float, default=0.25, help="keep scores above this (default: %(default)s)")
-    add("--iou-thres", type=float, default=0.45, help="suppress overlaps above this (default: %(default)s)")
+    add(
+        "--source",
+        required=True,
+        help="a picture, a video, a folder, a quoted glob, a stream's URL, or a camera's number",
+    )
+    add("--output", metavar="FOLDER", help=f"numbered if in use (default: {_PROJECT}/{_NAME})")
+    add("--project", metavar="FOLDER", help="with --name, another way to give --output")
+    add("--name", help="the output folder within --project")
+    add(
+        *("--size", "--imgsz", "--img", "--img-size"),
+        type=int,
+        nargs="+",
+        default=[640],
+        metavar="PIXELS",
+        help="the longer side of the model's input, or its height and width (default: 640)",
+    )
+    add("--conf-thres", "--conf", type=float, default=0.25, help="keep scores above this (default: 0.25)")
+    add("--iou-thres", "--iou", type=float, default=0.45, help="suppress overlaps above this (default: 0.45)")
     add("--max-det", type=int, default=1000, help="the most boxes per picture (default: %(default)s)")
     add("--classes", nargs="+", metavar="CLASS", help="names or numbers of the classes to keep")
-    add("--agnostic", action="store_true", help="let boxes of different classes suppress each other")
-    add("--device", help="such as cpu or cuda:1 (default: cuda if there is a GPU)")
-    add("--half", action="store_true", help="run the model in float16")
+    add("--agnostic", "--agnostic-nms", action="store_true", help="let all classes suppress each other")
+    add("--device", help="such as cpu, 0 or cuda:1 (default: cuda if there is a GPU)")
+    precision = parser.add_mutually_exclusive_group().add_argument
+    precision("--dtype", choices=_DTYPES, help="that of the convolutions' products (default: float32)")
+    precision("--half", action="store_true", help="run the whole model in float16")
     add("--save-conf", action="store_true", help="end each line of YOLO text with the score")
-    add("--no-pictures", action="store_true", help="write only text and JSON")
+    add("--save-txt", action="store_true", help="changes nothing, since YOLO text is always written")
+    add("--no-pictures", "--nosave", action="store_true", help="write only text and JSON")
     parser.epilog = "The exit status is 1 if a file was unreadable, and 2 if the run could not go on."
+
+
+def _output(arguments: argparse.Namespace) -> Path:
+    if arguments.output is None:
+        return Path(arguments.project or _PROJECT, arguments.name or _NAME)
+    if arguments.project or arguments.name:
+        raise ValueError("give either --output, or --project and --name")
+    return Path(arguments.output)
 
 
 def _summarise(report: "Report", console: Console) -> None:
@@ -48,6 +75,8 @@ def _summarise(report: "Report", console: Console) -> None:
     counts = [f"{name} {count}" for name, count in report.found.most_common(_CLASSES_SHOWN)]
     counts += ["..."] * (len(report.found) > _CLASSES_SHOWN)
     console.out(f"Pictures: {report.pictures}")
+    if report.is_live:
+        console.out(f"Frames passed over to keep up: {report.dropped_frames}")
     console.out(f"Boxes: {report.found.total()}", *([f"({printable(', '.join(counts))})"] if counts else []))
     if report.unreadable:
         console.out(f"Unreadable files: {len(report.unreadable)} of {report.files}")
@@ -65,28 +94,47 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    import torch
+
     from ..data.pictures import configure_pillow  # the other commands need not load Pillow and PyAV
     from ..detection import Detector, detect
 
     configure_pillow()
     escape_unencodable_output()
-    settings = ("size", "device", "half", "conf_thres", "iou_thres", "classes", "agnostic", "max_det")
-    detector = Detector(arguments.weights, **{name: getattr(arguments, name) for name in settings})
+    output, sides = _output(arguments), arguments.size
+    settings = ("device", "half", "conf_thres", "iou_thres", "classes", "agnostic", "max_det")
+    detector = Detector(
+        arguments.weights,
+        size=sides[0] if len(sides) == 1 else tuple(sides),
+        dtype=arguments.dtype and getattr(torch, arguments.dtype),
+        **{name: getattr(arguments, name) for name in settings},
+    )
     errors, named = Console(stderr=True, highlight=False), 0
     columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
     progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
-    with _exiting_on_sigterm(), progress:
-        task = progress.add_task("", total=None)
+    latest: Report | None = None
+    try:
+        with _exiting_on_sigterm(), progress:
+            task = progress.add_task("", total=None)
 
-        def show(report: "Report") -> None:
-            nonlocal named
-            for message in itertools.islice(report.unreadable.values(), named, None):
-                errors.out(f"yolo-kernels detect: {printable(message)}")
-            named, description = len(report.unreadable), f"{report.pictures} pictures"
-            progress.update(task, total=report.files, completed=report.files_done, description=description)
+            def show(report: "Report") -> None:
+                nonlocal named, latest
+                for message in itertools.islice(report.unreadable.values(), named, None):
+                    errors.out(f"yolo-kernels detect: {printable(message)}")
+                latest, named, total = (
+                    report,
+                    len(report.unreadable),
+                    None if report.is_live else report.files,
+                )
+                description = f"{report.pictures} pictures"
+                progress.update(task, total=total, completed=report.files_done, description=description)
 
-        saving = {"pictures": not arguments.no_pictures, "scores": arguments.save_conf}
-        report = detect(detector, arguments.source, arguments.output, **saving, on_progress=show)
+            saving = {"pictures": not arguments.no_pictures, "scores": arguments.save_conf}
+            report = detect(detector, arguments.source, output, **saving, on_progress=show)
+    except (KeyboardInterrupt, SystemExit):  # this is how a run on a live source ends
+        if latest is not None:
+            _summarise(latest, Console(highlight=False))
+        raise
     for names in by_suffix(report.skipped):
         errors.out(f"yolo-kernels detect: skipped, as neither a picture nor a video: {printable(names)}")
     _summarise(report, Console(highlight=False))

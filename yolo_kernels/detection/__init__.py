@@ -1,4 +1,4 @@
-"""From pictures and videos to boxes: what `yolo-kernels detect` runs. It imports Pillow and PyAV."""
+"""From pictures, videos and streams to boxes: what `yolo-kernels detect` runs. It uses Pillow and PyAV."""
 
 from ..data.pictures import read_picture
 from .detections import Detections

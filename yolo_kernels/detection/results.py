@@ -5,12 +5,15 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..files import GrowingFile, writing
 from .detections import Detections
-from .video import Frame, Video, VideoWriter
+
+if TYPE_CHECKING:
+    from .video import Frame, Video, VideoWriter
 
 _JPEG_QUALITY = 90
 
@@ -67,16 +70,18 @@ class Results:
         if self._pictures:
             with writing(self.folder / f"annotated/{self._name(file, page)}.jpg") as target:
                 found.annotated().save(target, "JPEG", quality=_JPEG_QUALITY)
-        self._record(file, page, found)
+        self._record(file, str(file), page, found)
 
-    def add_frame(self, video: Video, index: int, frame: Frame, found: Detections) -> None:
+    def add_frame(self, video: "Video", frame: "Frame", found: Detections) -> None:
         if self._pictures:
             image = found.annotated()
             if self._video is None:
+                from .video import VideoWriter  # a run on pictures need not load PyAV
+
                 path = self.folder / f"annotated/{self._name(video.path, None)}.mp4"
                 self._video = VideoWriter(path, video, image.size)
             self._video.write(frame._replace(pixels=np.asarray(image)))
-        self._record(video.path, index, found)
+        self._record(video.path, video.title, frame.number, found)
 
     def finish_video(self) -> None:
         video, self._video = self._video, None
@@ -87,12 +92,12 @@ class Results:
         name = self._names[file].as_posix()
         return name if frame is None else f"{name}{file.suffix}/{frame:06d}"
 
-    def _record(self, file: Path, frame: int | None, found: Detections) -> None:
+    def _record(self, file: Path, title: str, frame: int | None, found: Detections) -> None:
         labels = f"labels/{self._name(file, frame)}.txt"
         with writing(self.folder / labels, "w") as target:
             target.write(found.yolo_text(self._scores))
         height, width = found.picture.shape[:2]
-        entry = {"file": str(file), "frame": frame, "width": width, "height": height, "labels": labels}
+        entry = {"file": title, "frame": frame, "width": width, "height": height, "labels": labels}
         text = json.dumps(entry | {"detections": found.records()})
         self._json.append(f"{self._separator}\n{text}".encode())
         self._separator = ","

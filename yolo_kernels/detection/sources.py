@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..data.pictures import PICTURE_SUFFIXES
 from ..text import by_suffix
+from .addresses import without_secrets
 
 VIDEO_SUFFIXES = frozenset(
     ".264 .265 .3g2 .3gp .asf .avi .dav .dv .f4v .flv .gif .h264 .h265 .hevc .m2t .m2ts .m2v .m4v .mjpeg "
@@ -32,15 +33,12 @@ def find_sources(source: str | os.PathLike[str]) -> Sources:
         return Sources([path], [])
     if path.is_dir():
         found = {file for file in path.iterdir() if not file.name.startswith(".")}
-    elif re.fullmatch(r"\w\w+://.*|\d+|/dev/video\d+", os.fspath(source)):
-        raise ValueError(
-            "the source is a URL, a stream or a camera, but only files can be read. Save it to a file first, "
-            "or call a `Detector` on each of its frames"
-        )
     elif matches := glob.glob(str(path), recursive=True):
         found = {Path(name) for name in matches if not os.path.isdir(name)}
     else:
-        raise FileNotFoundError(f"{str(path)!r} is not a file, a folder or a glob that matches anything")
+        is_like_url = re.search(r":.*[@=]", str(path), re.DOTALL)  # a mistyped one may hold a password
+        name = without_secrets(str(path)) if is_like_url else str(path)
+        raise FileNotFoundError(f"{name!r} is not a file, a folder or a glob that matches anything")
     suffixes = PICTURE_SUFFIXES | VIDEO_SUFFIXES
     files = {file for file in found if file.suffix.lower() in suffixes and not file.is_dir()}
     if not files:

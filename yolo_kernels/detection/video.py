@@ -15,10 +15,10 @@ from ..files import GrowingFile, writing
 
 _DEFAULT_FRAME_RATE = Fraction(30)
 _LONGEST_PAUSE = 3600  # seconds between two frames; more is a jump of the recorder's clock
-_FINEST_TIME_BASE = Fraction(1, 60000)  # MPEG-4 allows 1 / 65535, but this one suits the usual rates
+FINEST_TIME_BASE = Fraction(1, 60000)  # MPEG-4 allows 1 / 65535, but this one suits the usual rates
 _NO_FRAME = "it has no frame of video that can be decoded"
 # Before release 19, a title that is not UTF-8 is an error unless PyAV is told otherwise.
-_ANY_METADATA: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+ANY_METADATA: Any = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 # A fragmented MP4 has an index for each group of frames, so it is playable at every stage of its growth.
 _FRAGMENTED = {"movflags": "frag_keyframe+delay_moov+default_base_moof", "flush_packets": "1"}
 
@@ -28,35 +28,56 @@ class Frame(NamedTuple):
     time: Fraction
     """In seconds from the first frame."""
     duration: Fraction
+    number: int = 0
+    """Counts all of the source's frames from 0, those that were skipped too."""
+
+
+class Decoded(NamedTuple):
+    """A `Frame` whose pixels are still in the codec's format."""
+
+    frame: av.VideoFrame
+    time: Fraction
+    duration: Fraction
+    number: int
+
+    def as_shown(self) -> Frame:
+        pixels = np.rot90(self.frame.to_ndarray(format="rgb24"), round(self.frame.rotation / 90))
+        return Frame(np.ascontiguousarray(pixels), self.time, self.duration, self.number)
 
 
 def _open(path: Path) -> Any:
     """By its absolute path, or FFmpeg takes what precedes a colon for a protocol."""
-    return av.open(str(path.absolute()), **_ANY_METADATA)
+    return av.open(str(path.absolute()), **ANY_METADATA)
 
 
 class Video:
     """Iterates once over a file's frames. After the last, it raises if the file was cut short or damaged."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.title = path, str(path)
+        """The first names the results, and the second stands in messages."""
         try:
-            self._file = _open(path)
+            file = _open(path)
         except av.FFmpegError as error:
             raise UnreadableError(
                 path, error.strerror if isinstance(error, OSError) else _NO_FRAME
             ) from error
-        stream = self._file.streams.best("video")
+        self._begin(file)
+
+    def _begin(self, file: Any) -> None:
+        self._file, stream = file, file.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-            self._file.close()
-            raise UnreadableError(path, _NO_FRAME)
+            file.close()
+            raise UnreadableError(self.title, _NO_FRAME)
         self._stream = stream
         stream.codec_context.options = {"max_pixels": str(MOST_PIXELS)}
         self.frame_rate = stream.average_rate or stream.guessed_rate or _DEFAULT_FRAME_RATE
-        self.time_base: Fraction = stream.time_base or _FINEST_TIME_BASE
+        self.time_base: Fraction = stream.time_base or FINEST_TIME_BASE
         self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
         self.seconds: Fraction = self._declared_seconds()
-        self._reached, self._damaged = Fraction(0), 0
+        self._reached, self._longest_step, self._damaged = Fraction(0), Fraction(0), 0
+        self._last: Decoded | None = None
+        self._read_error: av.FFmpegError | None = None
 
     def _declared_seconds(self) -> Fraction:
         """The length that the header claims for the longest stream, or 0 if there is only a guess."""
@@ -80,36 +101,41 @@ class Video:
                         frames, self._damaged = [], self._damaged + has_begun
                     has_begun = has_begun or bool(frames)
                     yield from frames
-        except av.FFmpegError:
-            self._damaged += 1
+        except av.FFmpegError as error:
+            self._damaged, self._read_error = self._damaged + 1, error
 
-    def __iter__(self) -> Iterator[Frame]:
-        count, previous = 0, None
-        time = duration = longest_step = Fraction(0)
-        with self._file:
-            for frame in self._decoded():
-                stamp = None if frame.pts is None else frame.pts * self.time_base
-                step = Fraction(0) if stamp is None or previous is None else stamp - previous
-                step = step if 0 < step < _LONGEST_PAUSE else duration
-                count, previous, time = count + 1, stamp, time + step
-                duration = Fraction(max(frame.duration or 0, 0) * self.time_base or 1 / self.frame_rate)
-                longest_step = max(longest_step, step, duration)
-                turns = round(frame.rotation / 90)
-                if count == 1 and turns % 2:
-                    self.pixel_aspect = 1 / self.pixel_aspect
-                pixels = np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), turns))
-                yield Frame(pixels, time, duration)
-        if count == 0:
-            raise UnreadableError(self.path, _NO_FRAME)
+    def _timed(self) -> Iterator[Decoded]:
+        previous, time, duration = None, Fraction(0), Fraction(0)
+        tick = self._stream.time_base or FINEST_TIME_BASE
+        for number, frame in enumerate(self._decoded()):
+            stamp = None if frame.pts is None else frame.pts * tick
+            step = Fraction(0) if stamp is None or previous is None else stamp - previous
+            step = step if 0 < step < _LONGEST_PAUSE else duration
+            previous, time = stamp, time + step
+            duration = Fraction(max(frame.duration or 0, 0) * tick or 1 / self.frame_rate)
+            self._longest_step = max(self._longest_step, step, duration)
+            if number == 0 and round(frame.rotation / 90) % 2:
+                self.pixel_aspect = 1 / self.pixel_aspect
+            self._last = Decoded(frame, time, duration, number)
+            yield self._last
+
+    def _check_whole(self) -> None:
+        if (last := self._last) is None:
+            raise UnreadableError(self.title, _NO_FRAME)
         # Time tells whether frames are missing. Their count does not, if the rate varies or it was trimmed.
-        slack = 2 * longest_step + min(self.seconds / 10, Fraction(1))
-        if max(self._reached, time) < self.seconds - slack:
-            lengths = f"{float(time + duration):.1f} of its {float(self.seconds):.1f} seconds"
-            raise UnreadableError(self.path, f"it is cut short, and ends after {lengths}")
+        slack = 2 * self._longest_step + min(self.seconds / 10, Fraction(1))
+        if max(self._reached, last.time) < self.seconds - slack:
+            lengths = f"{float(last.time + last.duration):.1f} of its {float(self.seconds):.1f} seconds"
+            raise UnreadableError(self.title, f"it is cut short, and ends after {lengths}")
         if self._damaged:
             raise UnreadableError(
-                self.path, f"it is damaged: {self._damaged} of its packets cannot be decoded"
+                self.title, f"it is damaged: {self._damaged} of its packets cannot be decoded"
             )
+
+    def __iter__(self) -> Iterator[Frame]:
+        with self._file:
+            yield from map(Decoded.as_shown, self._timed())
+        self._check_whole()
 
 
 class VideoWriter:
@@ -120,9 +146,9 @@ class VideoWriter:
         self._file = av.open(SimpleNamespace(write=self._muxed.extend), "w", "mp4", _FRAGMENTED)
         self._stream = self._file.add_stream("mpeg4", source.frame_rate, {"qmax": "4"})
         self._stream.width, self._stream.height = size
-        is_coarse = source.time_base.denominator <= _FINEST_TIME_BASE.denominator
+        is_coarse = source.time_base.denominator <= FINEST_TIME_BASE.denominator
         self._tick = self._stream.codec_context.time_base = (
-            source.time_base if is_coarse else _FINEST_TIME_BASE
+            source.time_base if is_coarse else FINEST_TIME_BASE
         )
         self._stream.codec_context.sample_aspect_ratio = source.pixel_aspect
         self._stamp, self._ticks_shown = -1, 1
