@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.plan.networks import Network
-from tests.support.backends import cpu_calls
+from tests.support.backends import cpu_calls, threads
 from yolo_kernels.conv.packed_weights import cached_values
 from yolo_kernels.kernels import loading
 
@@ -31,7 +31,7 @@ def test_a_weight_is_packed_again_only_when_it_has_changed(change):
     with cpu_calls() as calls:
         for _ in range(5):
             net.fused(inputs)
-        assert (calls.count("pack_weight"), calls.count("convolve")) == (2, 5)
+        assert (calls.count("pack_weight"), calls.count("convolve")) == (1, 5)
         change(net.state["0.kernel"])
         torch.testing.assert_close(net.fused(inputs), net.plain(inputs))
 
@@ -39,6 +39,26 @@ def test_a_weight_is_packed_again_only_when_it_has_changed(change):
 def test_it_is_freed_with_the_weight():
     weight = torch.rand(8, 8, 1, 1)
     values = [weakref.ref(cached_values(loading.cpu().kernels, weight, [8], 0)) for _ in range(3)]
-    assert values[0]() is None and values[1]() is values[2]() is not None
+    assert values[0]() is values[1]() is values[2]() is not None
     del weight
     assert values[1]() is None
+
+
+@pytest.mark.parametrize("name", loading.INSTRUCTION_SETS)
+def test_the_hash_sees_any_bit_and_any_order_whatever_the_threads(name):
+    kernels = loading.cpu(name).kernels or pytest.skip(f"this processor has no {name}")
+    tensors = [torch.zeros(3, dtype=torch.bfloat16), torch.zeros(513), torch.zeros(150_001)]
+    digest = kernels.bind_hash(tensors)
+    with threads(1):
+        seen = [tuple(digest())]
+    with threads(3):
+        assert tuple(digest()) == seen[0]
+    for tensor in tensors:
+        data = tensor.view(torch.uint8).numpy()
+        # One flipped bit at several places is also the same contents in several orders.
+        for place in {*range(0, len(data), 1024), *range(len(data))[:8], *range(len(data))[-8:]}:
+            for bit in (1, 128):
+                data[place] ^= bit
+                seen.append(tuple(digest()))
+                data[place] ^= bit
+    assert len({first for first, _ in seen}) == len({second for _, second in seen}) == len(seen)

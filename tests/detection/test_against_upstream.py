@@ -35,7 +35,7 @@ def test_boxes_equal_upstreams_on_every_picture(upstream, trained, photos):
                 assert_same_bits(in_order(found), in_order(oracle(decoded.double(), **settings)[0]))
                 direct = yk.ops.nms_from_logits(logits, model.head.anchors, model.stride, **settings)
                 assert_same_bits(direct.unpadded(), [found])
-        assert (calls.count("decode"), calls.count("nms")) == (1, 4)
+        assert (calls.count("predict"), calls.count("nms")) == (1, 4)
 
 
 @torch.no_grad()

@@ -214,8 +214,8 @@ def test_an_interrupted_run_leaves_valid_results():
     ("arguments", "message"),
     [
         (["absent"], "'absent' is not a file, a folder or a glob"),
-        (["rtsp://camera/door"], "a URL, a stream or a camera"),
-        (["0"], "a URL, a stream or a camera"),
+        (["in", "--size", "32", "32", "32"], "a height and a width"),
+        (["in", "--output", "a", "--name", "b"], "either --output"),
         (["."], "has no pictures or videos"),
         (["in", "--weights", "absent.pt"], "absent.pt"),
         (["in", "--iou-thres", "45"], "iou_thres must be from 0 to 1"),
@@ -249,3 +249,11 @@ sys.exit(main())
         [sys.executable, "-c", program, *arguments], env=environment
     )
     assert len(entries(Path("été"))) == 3
+
+
+def test_upstreams_spellings_a_rectangular_size_and_a_dtype():
+    pictures("in/a.png")
+    options = "--img 32 64 --conf 0.1 --iou 0.5 --agnostic-nms --nosave --save-txt --project out --name first"
+    assert command("in", *options.split(), "--dtype", "bfloat16") == 0
+    assert sorted(path.name for path in Path("out/first").rglob("*.*")) == ["a.txt", "detections.json"]
+    assert len(Path("out/first/labels/a.txt").read_text().splitlines()) == 3

@@ -7,6 +7,8 @@ from PIL import ExifTags, Image
 from torch.nn.utils import prune
 
 import yolo_kernels as yk
+from tests.models.support import small_config
+from tests.support.backends import cpu_calls
 from yolo_kernels.detection import Detections, Detector, read_picture
 from yolo_kernels.detection.letterbox import Letterbox
 
@@ -144,6 +146,9 @@ def test_half_precision(trained, photos):
     [
         ({"size": 100}, "multiple of the model's stride, 32"),
         ({"size": 64000}, "limit of 268,435,456 pixels"),
+        ({"size": (64, 100)}, "multiple of the model's stride, 32"),
+        ({"half": True, "dtype": torch.bfloat16}, "either `half` or `dtype`"),
+        ({"dtype": torch.int8}, "dtype must be"),
         ({"conf_thres": 25}, "conf_thres must be from 0 to 1"),
         ({"classes": ["unicorn"]}, "no class 'unicorn'"),
         ({"classes": [80]}, "classes are 0 to 79"),
@@ -163,3 +168,80 @@ def test_bad_pictures(detector):
         detector(torch.zeros(3, 4, 4))
     with pytest.raises(ValueError, match=r"'absent\.jpg': No such file"):
         detector("absent.jpg")
+    with pytest.raises(ValueError, match="these 5 bytes: it is not a picture"):
+        detector(b"hello")
+    with pytest.raises(ValueError, match="pass a list"):
+        detector(np.zeros((2, 4, 4, 3), np.uint8))
+    with pytest.raises(TypeError, match="no setting 'conf'"):
+        detector(np.zeros((4, 4), np.uint8), conf=0.5)
+
+
+def assert_same_boxes(found, expected):
+    assert len(found.boxes)
+    torch.testing.assert_close(found.boxes, expected.boxes, rtol=1e-3, atol=0.01)
+
+
+def test_a_list_of_any_kinds_gives_what_each_gives_alone(detector, photos):
+    grey = Image.open(photos[1]).convert("L")
+    pictures = [photos[1].read_bytes(), photos[0], np.asarray(grey), np.asarray(grey)[..., None]]
+    with cpu_calls() as calls:
+        found = detector(pictures)
+    assert calls.count("nms") == 2 and detector([]) == []
+    for each, alone in zip(found, (photos[1], photos[0], grey, grey), strict=True):
+        assert_same_boxes(each, detector(alone))
+    assert found[2].annotated().mode == "RGB"
+
+
+def test_a_calls_settings_hold_for_it_alone(trained, detector, photos):
+    before, settings = detector(photos[0]), {"conf_thres": 0.05, "classes": "bowl", "size": (128, 256)}
+    found = detector(photos[0], **settings)
+    assert_same_boxes(found, Detector(trained, **settings)(photos[0]))
+    assert {record["name"] for record in found.records()} == {"bowl"} and found.boxes[-1, 4] < 0.25
+    assert torch.equal(detector(photos[0]).boxes, before.boxes)
+
+
+def test_a_rectangular_size_is_the_inputs_shape(trained, photos):
+    model, shapes = copy.deepcopy(trained), []
+    model.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    found = Detector(model, size=(320, 192))(photos[1])
+    assert shapes == [(1, 3, 320, 192)]
+    expected = Detector(trained, size=192)(photos[1])
+    assert yk.ops.box_iou(found.boxes[0, :4], expected.boxes[0, :4], "iou", "xyxy") > 0.8
+
+
+def test_a_frozen_model_and_a_dtype(trained, detector, photos):
+    frozen = yk.freeze(trained, torch.bfloat16)
+    found = Detector(frozen, size=320, device="cpu")(photos[1])
+    assert torch.equal(found.boxes, Detector(trained, size=320, dtype=torch.bfloat16)(photos[1]).boxes)
+    torch.testing.assert_close(found.boxes[0], detector(photos[1]).boxes[0], rtol=0.05, atol=0)
+    with pytest.raises(ValueError, match="keeps its dtype"):
+        Detector(frozen, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("is_anchor_free", [False, True])
+def test_a_head_of_the_users_own(trained, detector, photos, is_anchor_free):
+    class Head(yk.models.Detect):
+        def forward(self, features):
+            rows = super().forward(features)[0]
+            return (
+                torch.cat([rows[..., :4], rows[..., 4:5] * rows[..., 5:]], 2).mT if is_anchor_free else rows
+            )
+
+    model = copy.deepcopy(trained)
+    model.head.__class__ = Head
+    assert_same_boxes(Detector(model, size=320)(photos[1]), detector(photos[1]))
+
+
+def test_a_model_for_grey_pictures(photos):
+    model, seen = yk.models.build(small_config() | {"ch": 1}), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    picture = Image.open(photos[1]).resize((64, 32))
+    Detector(model, size=64)(picture)
+    expected = torch.tensor(np.asarray(picture.convert("L")))[None, None] / 255
+    torch.testing.assert_close(seen[0], expected, rtol=0, atol=0.6 / 255)
+
+
+def test_a_classifier_is_refused():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    with pytest.raises(ValueError, match=r"not a detector: it returns a tensor of the shape \(1, 4\)"):
+        Detector(model, size=32)
