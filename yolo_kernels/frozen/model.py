@@ -14,6 +14,7 @@ from ..capture.recorder import frozen_sessions
 from ..capture.wrapping import modules_of
 from ..cuda_graphs.cache import GraphCache, is_graphable
 from ..families import registry
+from ..families.yolov5 import hub
 from ..kernels.precision import PRECISIONS, cpu_precision
 from ..ops.nms import OP as NMS
 from ..ops.nms import non_max_suppression
@@ -21,6 +22,7 @@ from ..patching.switching import patch
 from ..runtime.checks import check_feature_map
 from ..runtime.dispatch import KERNEL_DTYPES
 from ..runtime.nms_arguments import Classes, box_limit, chosen_classes, fraction
+from .autoshape import FrozenAutoShape
 from .body import Body
 from .session import FrozenSession
 
@@ -55,6 +57,13 @@ class Frozen:
         self.stride: Any = stride.clone() if isinstance(stride, Tensor) else stride
         self.nc: Any = getattr(self._head or model, "nc", None)
         self.names = next((module.names for module in model.modules() if hasattr(module, "names")), None)
+        config = config if isinstance(config := getattr(model, "yaml", None), dict) else {}
+        self.channels: int = config.get("ch", config.get("channels", 3))
+
+    @property
+    def has_known_head(self) -> bool:
+        """Whether `detect` works."""
+        return self._head is not None and registry.is_stateless(self._head)
 
     @property
     def precision(self) -> torch.dtype:
@@ -89,7 +98,7 @@ class Frozen:
 
         A segmentation model's boxes are followed by their mask coefficients.
         """
-        if self._head is None or not registry.is_stateless(self._head):
+        if not self.has_known_head:
             raise ValueError(
                 "detect needs a model with one known head. If yours returns YOLOv5's predictions, call "
                 "`yk.non_max_suppression(frozen(x))`"
@@ -113,7 +122,7 @@ class Frozen:
         found = self._run_parts(x, lambda features: list(frozen_head.boxes(features, options)), key)
         return ops.PaddedBoxes(*found).unpadded()
 
-    def candidates(self, x: Tensor, conf_thres: float) -> Tensor:
+    def candidates(self, x: Tensor, conf_thres: float | None) -> Tensor:
         """As `self(x)`, but perhaps without the rows that NMS would drop for their objectness."""
         if self._parts is None or not (self._has_kernels(x) and x.is_cpu):
             return self(x)
@@ -166,7 +175,7 @@ class Frozen:
             raise
 
 
-def restore(version: int, model: nn.Module, dtype: torch.dtype | None = None, *_: Any) -> Frozen:
+def restore(version: int, model: nn.Module, dtype: torch.dtype | None = None, *_: Any) -> Any:
     """What loads a saved frozen model. Saved files name this function, so it stays where it is."""
     if version > _VERSION:
         raise ValueError(
@@ -177,12 +186,14 @@ def restore(version: int, model: nn.Module, dtype: torch.dtype | None = None, *_
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
+def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
     """A snapshot of a model for inference, on its device and in its dtype, at any input size.
 
     `frozen(x)` gives what the model gives in evaluation mode; for a detector, its decoded predictions alone.
     `frozen.detect(x, conf_thres=...)` gives the boxes of each image. Later changes to `model` do not reach
     the snapshot, any number of threads may call it at once, and `torch.save` saves it.
+
+    For `torch.hub`'s AutoShape, the result stands in for that: the same inputs, settings and `Detections`.
 
     With `dtype=torch.bfloat16` or `torch.float16`, the convolutions run in 16 bits, with no calibration.
     Images, all other operators and the decoded boxes are then float32. A CPU that has no faster instructions
@@ -191,8 +202,11 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
     if dtype is not None and dtype not in PRECISIONS:
         raise ValueError(f"dtype must be None or one of {', '.join(map(str, PRECISIONS))}, not {dtype!r}")
     modules_of(model)
+    hub.check_backend(model)
     snapshot = copy_of(without_wrappers(registry.network_in(model)))
     snapshot.eval()  # an overridden `train` often returns nothing
     if dtype is not None:
         snapshot.float()
-    return Frozen(snapshot.requires_grad_(False), dtype)
+    make = functools.partial(Frozen, dtype=dtype)
+    snapshot.requires_grad_(False)
+    return FrozenAutoShape(snapshot, make) if hub.is_autoshape(snapshot) else make(snapshot)
