@@ -40,7 +40,7 @@ def through_numpy(x):
 
 
 def by_new_memory(x):
-    x.data = x.data * 1.1
+    x.data = x.data + 0.05
 
 
 @pytest.mark.parametrize("change", [through_data, through_numpy, by_new_memory])

@@ -205,8 +205,9 @@ def test_a_rectangular_size_is_the_inputs_shape(trained, photos):
     model.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     found = Detector(model, size=(320, 192))(photos[1])
     assert shapes == [(1, 3, 320, 192)]
-    expected = Detector(trained, size=192)(photos[1])
-    assert yk.ops.box_iou(found.boxes[0, :4], expected.boxes[0, :4], "iou", "xyxy") > 0.8
+    padded = np.pad(read_picture(photos[1]), ((320, 320), (0, 0), (0, 0)), constant_values=114)
+    expected = Detector(trained, size=320)(padded).boxes[0, :4] - torch.tensor([0, 320, 0, 320])
+    assert yk.ops.box_iou(found.boxes[0, :4], expected, "iou", "xyxy") > 0.9
 
 
 def test_a_frozen_model_and_a_dtype(trained, detector, photos):

@@ -22,7 +22,7 @@ from PIL import Image
 import yolo_kernels as yk
 from tests.models.support import small_config
 from yolo_kernels.cli import main
-from yolo_kernels.detection import Detector, detect, stream
+from yolo_kernels.detection import Detector, detect
 from yolo_kernels.detection.addresses import address_of, without_secrets
 from yolo_kernels.detection.video import Video
 
@@ -161,13 +161,10 @@ def test_a_source_that_falls_silent_is_named(monkeypatch, capsys):
             write(part(0))
         is_over.wait()
 
-    begin = stream.Stream._begin
+    def impatient(*arguments, stock=av.open, **options):
+        return stock(*arguments, **options | ({"timeout": (600, 0.5)} if "timeout" in options else {}))
 
-    def impatient(self, file):
-        file.read_timeout = 0.5
-        begin(self, file)
-
-    monkeypatch.setattr(stream.Stream, "_begin", impatient)
+    monkeypatch.setattr(av, "open", impatient)
     with serving(send) as url:
         assert main([*COMMAND, url]) == 1
     output, errors = capsys.readouterr()

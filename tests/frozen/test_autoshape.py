@@ -164,7 +164,7 @@ def test_it_is_moved_saved_and_given_to_a_detector(hub, photos):
 
 def test_16_bit_products(hub, photos):
     ours = yk.freeze(hub, torch.bfloat16)(photos[1], 192).xyxy[0]
-    torch.testing.assert_close(ours[0], hub(photos[1], 192).xyxy[0][0], rtol=0.05, atol=0)
+    torch.testing.assert_close(ours[0], hub(photos[1], 192).xyxy[0][0], rtol=0.02, atol=1)
 
 
 def test_an_exported_model_is_refused(hub):

@@ -41,7 +41,7 @@ def _signature(inputs: Sequence[Tensor], key: Hashable) -> tuple[Any, ...]:
         *[(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs],
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
+        compat.matmul_precision(),
         current_mode(),
         dispatch.override(),
     )

@@ -26,7 +26,7 @@ from .recording import EXCLUSIVE, new_stream, record
 
 Result = TypeVar("Result")
 
-DEVICE_TYPE = "cuda"
+DEVICE_TYPE = "cuda" if compat.SUPPORTS_GRAPHS else None
 _LARGEST_SMALL_BLOCK = 1 << 20  # the allocator serves larger requests from other segments
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()

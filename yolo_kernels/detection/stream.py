@@ -90,7 +90,7 @@ class Stream(Video):
 
     def _offer_frames(self, file: Any) -> None:
         is_segmented = file.format.name in _SEGMENTED
-        self.is_live = not (file.duration or 0) > 0 and (is_segmented or file.size <= 0)
+        self.is_live = not (file.duration or 0) > 0 and (is_segmented or (file.size or 0) <= 0)
         # FFmpeg gives these 25 frames a second, whatever the camera sends.
         is_untimed = file.format.name == "mpjpeg" or file.format.flags & av.format.Flags.no_timestamps.value
         if is_clocked := self.is_live and is_untimed:
