@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..conv.arenas import WorkspacePool
 from ..conv.weight_cache import WeightCache
 from ..ops.batch_norm_act import OP as BATCH_NORM
-from ..plan.bind import runs_in_float32
+from ..plan.bind import autocast_dtype
 from ..plan.frozen.frozen_plan import FrozenPlan
 from .stages import PlanStage, Values
 
@@ -23,7 +23,10 @@ def _suits(stage: PlanStage, values: Values, tensors: Sequence[Tensor]) -> bool:
     """A weight that is no parameter was computed, as under a pruning mask, perhaps from the input."""
     return (
         bool(stage.params)
-        and all(x.is_cpu and runs_in_float32(x) and x.layout == torch.strided and x.numel() for x in tensors)
+        and all(
+            x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided and x.numel() for x in tensors
+        )
+        and autocast_dtype(tensors[0]) is None
         and not any(layer.norm and layer.norm.training for layer in stage.layers)
         and all(type(values[layer.conv.weight]) is nn.Parameter for layer in stage.layers if layer.conv)
     )

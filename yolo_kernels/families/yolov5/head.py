@@ -20,7 +20,7 @@ from ...kernels.arguments import MAX_LEVELS
 from ...kernels.devices import constant
 from ...ops.decode import decode_and_copy
 from ...ops.nms import OP as NMS
-from ...plan.bind import runs_in_float32
+from ...plan.bind import autocast_dtype
 from ...reference.head_loss import by_anchor
 from ...runtime.dispatch import is_traced, needs_gradient
 from ...runtime.torch_compat import call_module, without_torch_function
@@ -246,7 +246,11 @@ def _decoded_on_cpu(features: Sequence[Tensor], params: HeadParams) -> list[Tens
     """The same from a frozen head's one kernel, which decodes the logits while they are in the cache."""
     weights, biases, anchors, strides, classic = params
     x, tensors = features[0], [*weights, *biases, anchors, strides]
-    if not (x.is_cpu and runs_in_float32(x)) or needs_gradient(*features, *tensors):
+    if (
+        not (x.is_cpu and x.dtype == torch.float32)
+        or autocast_dtype(x)
+        or needs_gradient(*features, *tensors)
+    ):
         return None
     if (kernels := NMS.select(x).cpu_conv) is None or any(own.dtype != torch.float32 for own in tensors):
         return None
