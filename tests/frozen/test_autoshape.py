@@ -51,7 +51,9 @@ def assert_same(ours, theirs, is_empty=False):
     assert type(ours) is type(theirs)
     assert (ours.files, ours.s, ours.names, len(ours.t)) == (theirs.files, theirs.s, theirs.names, 3)
     assert all(map(np.array_equal, ours.ims, theirs.ims))
-    torch.testing.assert_close((ours.xyxy, ours.xywhn), (theirs.xyxy, theirs.xywhn), rtol=1e-3, atol=2e-3)
+    torch.testing.assert_close(
+        (ours.xyxy, ours.xywhn), (theirs.xyxy, theirs.xywhn), rtol=1e-3, atol=2e-3, check_dtype=False
+    )
     assert any(map(len, ours.xyxy)) != is_empty
 
 
@@ -74,7 +76,9 @@ def test_every_kind_of_input(common, network, hub, photos, has_backend):
 
 
 def test_settings_that_are_set_later(hub, photos):
+    """In float32, upstream's shift of each class by 7,680 pixels would round an IoU across the threshold."""
     frozen, counts = yk.freeze(hub), []
+    hub.model.register_forward_hook(lambda _, __, rows: rows.double())
     steps = {
         "conf": 0.02,
         "iou": 0.7,
