@@ -174,15 +174,15 @@ void late_threads_of_openmp_are_replaced() {
 void only_repeated_stalls_mean_a_busy_machine() {
   Stalls stalls;
   auto periods = [&] {
-    while (!stalls.is_busy()) stalls.after_openmp(4ms, 1ms, 10);
+    while (!stalls.is_busy()) stalls.after_openmp(4ms, 3ms);
     int count = 0;
     for (; stalls.is_busy(); ++count) stalls.after_helpers(1ms);
     return count;
   };
   auto run_quietly = [&] {
     for (int i = 0; i < 10'000; ++i) {
-      stalls.after_openmp(i % 100 == 99 ? 4ms : 1ms, 900us, 10);  // with a rare hiccup
-      stalls.after_openmp(30ms, 20ms, 1);                         // waits for a long task
+      stalls.after_openmp(1ms, 200us);  // a thread wakes
+      if (i % 100 == 99) stalls.after_openmp(4ms, 3ms);
       assert(!stalls.is_busy());
     }
   };

@@ -28,12 +28,11 @@ class Loop {
     std::fegetenv(&environment_);
   }
 
-  // Runs tasks until all have been claimed, and returns how many.
-  int64_t work(int thread) noexcept {
-    int64_t count = 0;
+  // Runs tasks until all have been claimed.
+  void work(int thread) noexcept {
     is_in_task = true;
     for (Claim claim{thread, -1, -1}; take(thread, claim.task) || steal(thread, claim.task);
-         claim.previous = claim.task, ++count) {
+         claim.previous = claim.task) {
       try {
         run_(body_, claim);
       } catch (...) {
@@ -42,7 +41,6 @@ class Loop {
       }
     }
     is_in_task = false;
-    return count;
   }
 
   // As `work`, on a thread other than the caller's. `torch.set_flush_denormal` sets the caller's

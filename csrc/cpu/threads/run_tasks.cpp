@@ -4,6 +4,7 @@
 // operators, so they start at once, and any other thread would have to share a core with them. But OpenMP
 // waits for all of them at both ends of a loop, even for one that has no core. While that costs too much,
 // helpers of our own take their place. Elsewhere than on Linux, the caller works alone.
+#include <ctime>
 #include <deque>
 #include <system_error>
 
@@ -23,6 +24,36 @@ namespace {
 thread_local LoopTrace* trace = nullptr;
 
 #ifdef __linux__
+// A loop on OpenMP's threads, and what tells a thread that had no core from one that had a long task.
+struct Region {
+  Loop& loop;
+  const Clock::time_point start = Clock::now();
+  Stalls::Seconds working{};                      // the caller's time in tasks
+  std::atomic<Stalls::Seconds> absence{working};  // the longest that another thread was not running
+
+  void enter(int thread) {
+    if (thread == 0) {
+      const auto entered = Clock::now();
+      loop.work(0);
+      working = Clock::now() - entered;
+      return;
+    }
+    const Stalls::Seconds used = processor_time();
+    if (thread < loop.threads) loop.help(thread);
+    const Stalls::Seconds elapsed = Clock::now() - start;
+    if (elapsed < Stalls::kWaking) return;
+    const Stalls::Seconds own = elapsed - (processor_time() - used);
+    for (auto longest = absence.load(); own > longest && !absence.compare_exchange_weak(longest, own);)
+      continue;
+  }
+
+  static Stalls::Seconds processor_time() {
+    timespec time{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return Stalls::Seconds(time.tv_sec + 1e-9 * time.tv_nsec);
+  }
+};
+
 // Each calling thread has a team of its own, as it has in OpenMP.
 class Team {
  public:
@@ -39,24 +70,11 @@ class Team {
  private:
   // The team keeps its full size, since libgomp ends and restarts its threads whenever that changes.
   void run_with_openmp(Loop& loop) {
-    struct Region {
-      Loop& loop;
-      Clock::duration working{};
-      int64_t tasks = 0;
-    } region{loop};
-    const auto enter = [](void* context) {
-      Region& region = *static_cast<Region*>(context);
-      if (const int thread = omp_get_thread_num(); thread == 0) {
-        const auto start = Clock::now();
-        region.tasks = region.loop.work(0);
-        region.working = Clock::now() - start;
-      } else if (thread < region.loop.threads) {
-        region.loop.help(thread);
-      }
-    };
-    const auto start = Clock::now();
-    GOMP_parallel(enter, &region, 0, 0);
-    stalls_.after_openmp(Clock::now() - start, region.working, region.tasks);
+    Region region{loop};
+    GOMP_parallel([](void* region) { static_cast<Region*>(region)->enter(omp_get_thread_num()); }, &region, 0,
+                  0);
+    const Stalls::Seconds total = Clock::now() - region.start;
+    stalls_.after_openmp(total, std::min(total - region.working, region.absence.load()));
   }
 
   void run_with_helpers(Loop& loop) {

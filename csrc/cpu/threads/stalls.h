@@ -12,14 +12,13 @@ class Stalls {
  public:
   using Seconds = std::chrono::duration<double>;
 
+  static constexpr Seconds kWaking{500e-6};  // a sleeping thread may take so long to start on a free core
+
   bool is_busy() const { return busy_for_ > Seconds::zero(); }
 
-  // OpenMP's threads ran a loop in `total`, of which the caller spent `working` on so many tasks. It is
-  // normal to wait for another thread's last task, or for a thread to wake.
-  void after_openmp(Seconds total, Seconds working, int64_t tasks) {
-    const Seconds waiting = total - working, normal = kWaking + working / std::max<int64_t>(1, tasks);
-    lost_ =
-        std::max(Seconds::zero(), lost_ + (waiting > normal ? waiting : Seconds::zero()) - kBearable * total);
+  // OpenMP's threads ran a loop in `total`, of which the caller spent `lost` waiting for one without a core.
+  void after_openmp(Seconds total, Seconds lost) {
+    lost_ = std::max(Seconds::zero(), lost_ + (lost > kWaking ? lost : Seconds::zero()) - kBearable * total);
     period_ = std::max(kShortestPeriod, period_ - kForgetting * total);
     if (lost_ < kMostLost) return;
     lost_ = kMostLost / 2;
@@ -32,7 +31,7 @@ class Stalls {
   void set_busy_for(Seconds period) { busy_for_ = period; }
 
  private:
-  static constexpr Seconds kWaking{500e-6}, kMostLost{6e-3};
+  static constexpr Seconds kMostLost{6e-3};
   static constexpr double kBearable = 0.1;  // the share of the time that may be lost
   // Each return to OpenMP's threads costs a stall or two, so returns grow rarer while the machine stays busy.
   static constexpr Seconds kShortestPeriod{0.05}, kLongestPeriod{1.6};
