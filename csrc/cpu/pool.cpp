@@ -4,6 +4,8 @@
 // A pool is a pass along the rows and then one down the columns. That picks the same element as PyTorch's
 // row-major scan: the first maximum, or the last NaN. Each pixel keeps its two picks, as offsets into the
 // window, in one byte: the row pass's in the low four bits, the column pass's in the high four.
+#include <array>
+#include <cmath>
 #include <memory>
 
 #include "cpu/layout.h"
@@ -30,12 +32,16 @@ struct Task {
   int64_t tile_step() const { return pixels() + 1; }
   Vector* tile(int number, int block) const { return scratch + (number * blocks() + block) * tile_step(); }
 
-  // A function that asks for a block's n-th register of a later `read`, so that it arrives during a pass.
+  // A function that asks for the next register of a later `read`, in the order of memory, on every second
+  // call. The two passes over the blocks then fetch all of it.
   template <class Element>
-  YK_INLINE auto prefetcher(const FeatureMap<Element>& map, int64_t shift, int block) const {
-    const Element* const from = map.at(image, channel + shift + block * kLanes, 0);
-    return [from, step = channels_last ? map.pixel_step : kLanes](int64_t n)
-               YK_LAMBDA { prefetch(from + n * step); };
+  YK_INLINE auto prefetcher(const FeatureMap<Element>& map, int64_t shift) const {
+    const int64_t run = 2 * (channels_last ? blocks() : pixels());
+    return [from = map.at(image, channel + shift, 0), run, step = map.pixel_step,
+            calls = int64_t{0}]() mutable YK_LAMBDA {
+      if (calls & 1) prefetch(from + calls / 2 * kLanes);
+      if (++calls == run) calls = 0, from += step;
+    };
   }
 
   // Sets each register of the tiles `number` to merge(itself, the map's), `shift` channels further on.
@@ -117,8 +123,7 @@ void for_each_task(const Tensor& map, bool channels_last, Body body) {
 }
 
 // Calls body(pixel, step, first, last, radius) for each pixel, where pixel + (offset - radius) * step is
-// inside the tile for first <= offset <= last. Away from the edges of the usual window, all three are
-// constants.
+// inside the tile for first <= offset <= last.
 template <bool AlongRows, class Body>
 YK_INLINE void for_each_window(const Task& task, int kernel_size, Body body) {
   const int radius = kernel_size / 2;
@@ -128,17 +133,72 @@ YK_INLINE void for_each_window(const Task& task, int kernel_size, Body body) {
   for (int64_t position = 0; position < length; ++position) {
     const int first = std::max<int64_t>(0, radius - position);
     const int last = radius + std::min<int64_t>(radius, length - 1 - position);
-    auto sweep = [&](int first, int last, int radius) YK_LAMBDA {
-      for (int64_t line = 0; line < lines; ++line)
-        body(position * step + line * line_step, step, first, last, radius);
-    };
-    radius == 2 && first == 0 && last == 4 ? sweep(0, 4, 2) : sweep(first, last, radius);
+    for (int64_t line = 0; line < lines; ++line)
+      body(position * step + line * line_step, step, first, last, radius);
   }
+}
+
+// For SPPF's window of 5, which slides along each line in registers. At the start of a line, `start()` gives
+// a function `slide(enters, entering, position, centre)`. That is called for each position from -2 on, with
+// the pixel at that position and the one that enters its window, unless the line has ended.
+template <bool AlongRows, class Start>
+YK_INLINE void for_each_window_of_5(const Task& task, Start start) {
+  const int64_t length = AlongRows ? task.width : task.height, lines = AlongRows ? task.height : task.width;
+  const int64_t step = AlongRows ? 1 : task.width, line_step = AlongRows ? task.width : 1;
+  for (int64_t line = 0; line < lines; ++line) {
+    auto slide = start();
+    int64_t position = -2, centre = line * line_step - 2 * step;
+    auto next = [&](bool enters) YK_LAMBDA {
+      slide(enters, centre + 2 * step, position++, centre);
+      centre += step;
+    };
+    while (position < std::min<int64_t>(2, length)) next(position + 2 < length);
+#pragma GCC unroll 2
+    while (position + 2 < length) {
+      if (position < 2) __builtin_unreachable();
+      next(true);
+    }
+    while (position < length) next(false);
+  }
+}
+
+// The first maximum of some neighbouring pixels, and its offset among them.
+struct Maximum {
+  Vector value;
+  Ints offset;
+
+  YK_INLINE Maximum or_later(const Maximum& later, int distance) const {
+    return {larger(later.value, value), later.value > value ? later.offset + distance : offset};
+  }
+};
+
+// A window is two pairs and one more pixel, and each pair serves two windows.
+template <bool AlongRows, class Pick>
+YK_INLINE void maximum_pass_of_5(const Task& task, const Vector* from, Vector* to, Pick pick) {
+  constexpr int kUnit = AlongRows ? 1 : 16;
+  const Maximum padding{splat<Vector>(-INFINITY), {}};
+  for_each_window_of_5<AlongRows>(task, [=]() YK_LAMBDA {
+    return [=, first = padding, second = padding, third = padding, last = padding](
+               bool enters, int64_t entering, int64_t position, int64_t centre) mutable YK_LAMBDA {
+      const Maximum next = enters ? Maximum{from[entering], {}} : padding;
+      if (position >= 0) {
+        Maximum best = first.or_later(third, 2 * kUnit).or_later(next, 4 * kUnit);
+        if (position < 2) {  // the padding wins only where all values are -inf
+          const Ints least = Ints{} + int(2 - position) * kUnit;
+          best.offset = best.offset < least ? least : best.offset;
+        }
+        to[centre] = best.value;
+        pick(centre, best.offset);
+      }
+      first = second, second = third, third = last.or_later(next, kUnit), last = next;
+    };
+  });
 }
 
 // `picks` gets each pixel's offset, shifted into the pass's four bits.
 template <bool AlongRows, bool HasNan, class Pick>
 YK_INLINE void maximum_pass(const Task& task, int kernel_size, const Vector* from, Vector* to, Pick pick) {
+  if (!HasNan && kernel_size == 5) return maximum_pass_of_5<AlongRows>(task, from, to, pick);
   for_each_window<AlongRows>(task, kernel_size,
                              [=](int64_t pixel, int64_t step, int first, int last, int radius) YK_LAMBDA {
                                constexpr int kUnit = AlongRows ? 1 : 16;
@@ -177,10 +237,29 @@ void pool_tile(const Task& task, int kernel_size, const Vector* from, Vector* to
   }
 }
 
+// Each window that enters hands its gradient to one of five running sums, of which the oldest is then whole.
+template <bool AlongRows, class Use>
+YK_INLINE void gather_pass_of_5(const Task& task, const Vector* from, const Bytes* positions, Use use) {
+  constexpr int kUnit = AlongRows ? 1 : 16;
+  for_each_window_of_5<AlongRows>(task, [=]() YK_LAMBDA {
+    return [=, sums = std::array<Vector, 5>{}](bool enters, int64_t entering, int64_t position,
+                                               int64_t centre) mutable YK_LAMBDA {
+      if (enters) {
+        const Ints chosen = to_ints(positions[entering]) & (15 * kUnit);
+        const Vector gradient = from[entering];
+        unrolled<5>([&](int i) YK_LAMBDA { sums[i] = chosen == i * kUnit ? sums[i] + gradient : sums[i]; });
+      }
+      if (position >= 0) use(centre, sums[0]);
+      sums = {sums[1], sums[2], sums[3], sums[4], Vector{}};
+    };
+  });
+}
+
 // The transpose of a maximum pass: each pixel gathers from the windows that picked it.
 template <bool AlongRows, class Use>
 YK_INLINE void gather_pass(const Task& task, int kernel_size, const Vector* from, const Bytes* positions,
                            Use use) {
+  if (kernel_size == 5) return gather_pass_of_5<AlongRows>(task, from, positions, use);
   for_each_window<AlongRows>(task, kernel_size,
                              [=](int64_t pixel, int64_t step, int first, int last, int radius) YK_LAMBDA {
                                constexpr int kUnit = AlongRows ? 1 : 16;
@@ -243,18 +322,17 @@ void pool_backward(const Tensor& grad_out_tensor, const Tensor& grad_x_tensor, c
         task.read(grad_out, (pool + 1) * grad_x.channels, pooled,
                   [=](const Vector& later, Vector value)
                       YK_LAMBDA { return chained && has_later ? later + value : value; });
+        auto ask = task.prefetcher(grad_out, pool * grad_x.channels);
         for (int block = 0; block < task.blocks(); ++block) {
           Vector *const total = task.tile(0, block), *const rows = task.tile(1, 0);
           const Bytes* picks = positions_of(positions, task, block, pool, pools);
-          const auto ask = task.prefetcher(grad_out, pool * grad_x.channels, block);
-          uint64_t done = 0;
           gather_pass<false>(task, kernel_sizes[pool], task.tile(pooled, block), picks,
                              [&](int64_t pixel, Vector sum) YK_LAMBDA {
                                rows[pixel] = sum;
-                               ask(done++ / 2);
+                               ask();
                              });
           gather_pass<true>(task, kernel_sizes[pool], rows, picks, [&](int64_t pixel, Vector sum) YK_LAMBDA {
-            ask(done++ / 2);
+            ask();
             total[pixel] = !chained && has_later ? total[pixel] + sum : sum;
           });
         }
