@@ -87,6 +87,12 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
     c < x.channels ? affine.set(norm, c) : affine.copy(c - x.channels, c);
   const Writer writer(grad_x_tensor, grad_x.run());
 
+  // While the maps fit in the cache, the activation's derivative is most of the work. The first sweep then
+  // leaves its result in `grad_x` for the second.
+  constexpr int64_t kCachedBytes = 4 << 20;
+  const bool keeps_derivative =
+      std::is_same_v<Element, float> && reduces && grad_x.data && grad_x_tensor.bytes() < kCachedBytes;
+
   // Calls use(place, its lanes, the activation) over a tile.
   auto for_each_place = [&](const Tile& tile, auto use) YK_LAMBDA {
     const auto lanes = lanes_of<ChannelsLast>(affine, tile);
@@ -98,6 +104,7 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
     for_each_place(
         tile, [=, &sums](const Place& place, const AffineLanes& lanes, Activation activation) YK_LAMBDA {
           const auto [first, second] = lanes.terms(activation, place.load(x), place.load(grad_out));
+          if (keeps_derivative) store(place.in(grad_x), first, place.count);
           sums.add(place, Sweep::mask(first, place), Sweep::mask(second, place));
         });
   };
@@ -107,6 +114,14 @@ void backward(const Tensor& x_tensor, const Tensor& grad_out_tensor, const Tenso
     affine.read_gradients(c, grad_weight, grad_bias);
   };
   auto write = [&](const Tile& tile) {
+    if (keeps_derivative) {
+      return sweep.for_each(
+          tile, [=, lanes = lanes_of<ChannelsLast>(affine, tile)](const Place& place) YK_LAMBDA {
+            store(place.in(grad_x),
+                  lanes(place).backward({ActivationKind::none, 0}, place.load(x), place.load(grad_x)),
+                  place.count);
+          });
+    }
     for_each_place(tile, [=](const Place& place, const AffineLanes& lanes, Activation activation) YK_LAMBDA {
       writer.store(place.in(grad_x), lanes.backward(activation, place.load(x), place.load(grad_out)),
                    place.count);

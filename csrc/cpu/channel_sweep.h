@@ -4,7 +4,8 @@
 // In the planar layout, lanes hold pixels of one channel, and a *group*, the channels that are swept
 // together, is one channel. In channels-last, lanes hold channels of one pixel, and all channels are one
 // group. A group is cut into *tiles*, small enough to sum in float32. Consecutive tiles form a *part*, which
-// sums in float64.
+// sums in float64. Where channels-last parts are too few for the threads, tasks take *slices* of their
+// channels.
 #pragma once
 
 #include <vector>
@@ -16,9 +17,9 @@
 
 namespace yk::YK_ISA {
 
-// Where a tile starts, and how many images and pixels it spans.
+// Where a tile starts, and how many images, pixels and channels it spans.
 struct Tile {
-  int64_t image, channel, pixel, images, pixels;
+  int64_t image, channel, pixel, images, pixels, channels = 1;
 };
 
 // One register's worth of a map: `count` elements from a position.
@@ -59,12 +60,14 @@ struct TileSums {
     (ChannelsLast ? sums[pair + 1] : second) += b;
   }
 
-  YK_INLINE void flush() {
+  YK_INLINE void flush(int64_t first_channel = 0) {
     if constexpr (ChannelsLast) {
-      for_each_vector(0, channels, [&](int64_t c, int count) YK_LAMBDA {
+      for_each_vector(first_channel, channels, [&](int64_t c, int count) YK_LAMBDA {
         const Vector a = std::exchange(sums[2 * (c / kLanes)], Vector{});
         const Vector b = std::exchange(sums[2 * (c / kLanes) + 1], Vector{});
-        for (int lane = 0; lane < count; ++lane) totals[c + lane] += {a[lane], b[lane]};
+        float first[kLanes], second[kLanes];  // as arrays, the compiler vectorises the loop
+        store(first, a), store(second, b);
+        for (int lane = 0; lane < count; ++lane) totals[c + lane] += {first[lane], second[lane]};
       });
     } else {
       *totals += {sum_of(std::exchange(first, Vector{})), sum_of(std::exchange(second, Vector{}))};
@@ -75,11 +78,11 @@ struct TileSums {
 template <bool ChannelsLast>
 class ChannelSweep {
  public:
-  // In channels-last, the batch counts as one long image. If all the maps are dense and their channels leave
-  // lanes idle, a few pixels are swept as one, whose channels repeat the map's.
+  // In channels-last, the batch counts as one long image. If all the maps are dense and their channels are
+  // few, some pixels are swept as one, whose channels repeat the map's.
   ChannelSweep(int64_t images, int64_t channels, int64_t pixels, bool are_dense)
       : fold_(ChannelsLast && are_dense && channels < 4 * kLanes
-                  ? std::gcd(images * pixels, kLanes / std::gcd(channels, kLanes))
+                  ? std::gcd(images * pixels, least_fold(channels))
                   : 1),
         images_(ChannelsLast ? 1 : images),
         pixels_(ChannelsLast ? images * pixels / fold_ : pixels),
@@ -89,7 +92,10 @@ class ChannelSweep {
         tiles_per_image_(ceil_div(pixels_, kTilePixels)),
         tiles_(ceil_div(images_, tile_images_) * tiles_per_image_),
         parts_(std::min<int64_t>(tiles_, ChannelsLast ? 64 : 16)),
-        threads_(threads_for(images * channels * pixels)) {}
+        threads_(threads_for(images * channels * pixels)),
+        slices_{ceil_div(width_, kLanes), 1} {
+    if (parts_ < 4 * threads_) slices_.parts = std::min(slices_.total, threads_ / std::gcd(threads_, parts_));
+  }
 
   // The map's channels, times the number of pixels that are swept as one.
   int64_t channels() const { return groups_ * width_; }
@@ -97,9 +103,10 @@ class ChannelSweep {
   template <class Body>
   YK_INLINE void for_each(const Tile tile, Body body) const {
     if constexpr (ChannelsLast) {
-      const int64_t width = width_, fold = fold_, end = (tile.pixel + tile.pixels) * fold;
+      const int64_t last = tile.channel + tile.channels, fold = fold_,
+                    end = (tile.pixel + tile.pixels) * fold;
       for (int64_t pixel = tile.pixel * fold; pixel < end; pixel += fold) {
-        for_each_vector(0, width,
+        for_each_vector(tile.channel, last,
                         [&](int64_t c, int count) YK_LAMBDA { body(Place{0, c, pixel, count, true}); });
       }
     } else {
@@ -129,18 +136,19 @@ class ChannelSweep {
   // repeats are finished after it, and their totals mean nothing.
   template <class Reduce, class Finish, class Write>
   void run(bool reduces, Reduce reduce, Finish finish, bool writes, Write write) const {
-    const int64_t tasks = groups_ * parts_;
+    const int64_t tasks = groups_ * parts_ * slices_.parts;
     const int64_t registers = ChannelsLast ? 2 * ceil_div(width_, kLanes) + kPadding : 0;
-    std::vector<Totals> totals(reduces ? tasks * width_ : 0);
+    std::vector<Totals> totals(reduces ? groups_ * parts_ * width_ : 0);
     std::vector<Vector> scratch(reduces ? threads_ * registers : 0);
 
     auto reduce_tasks = [&](int thread, int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
-        TileSums<ChannelsLast> sums{&totals[task * width_], width_, scratch.data() + thread * registers};
-        for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) {
-          reduce(tile_at(i), sums);
-          sums.flush();
-        }
+        for_each_tile(task, [&](const Tile& tile) YK_LAMBDA {
+          TileSums<ChannelsLast> sums{&totals[task / slices_.parts * width_], tile.channel + tile.channels,
+                                      scratch.data() + thread * registers};
+          reduce(tile, sums);
+          sums.flush(tile.channel);
+        });
       }
     };
     auto finish_group = [&](int64_t group) {
@@ -168,7 +176,7 @@ class ChannelSweep {
     parallel_for(tasks, threads_, [&](int64_t index) {
       const int64_t share = shares.part_of(index),
                     task = shares.begin(share + 1) - 1 - (index - shares.begin(share));
-      for (int64_t i = first_tile(task); i < first_tile(task + 1); ++i) write(tile_at(i));
+      for_each_tile(task, write);
     });
   }
 
@@ -176,7 +184,24 @@ class ChannelSweep {
   static constexpr int64_t kTilePixels = ChannelsLast ? 256 : 256 * kLanes;  // 256 additions per lane
   static constexpr int64_t kPadding = 4096 / sizeof(Vector);  // keeps threads off each other's cache lines
 
-  int64_t first_tile(int64_t task) const { return task * tiles_ / parts_; }
+  // Enough to fill every lane, or if they are full, for four registers of sums that wait for no other.
+  static int64_t least_fold(int64_t channels) {
+    const int64_t lanes = channels % kLanes ? kLanes : 4 * kLanes;
+    return lanes / std::gcd(channels, lanes);
+  }
+
+  template <class Body>
+  YK_INLINE void for_each_tile(int64_t task, Body body) const {
+    const int64_t part = task / slices_.parts, slice = task % slices_.parts;
+    for (int64_t i = part * tiles_ / parts_; i < (part + 1) * tiles_ / parts_; ++i) {
+      Tile tile = tile_at(i);
+      if constexpr (ChannelsLast) {
+        tile.channel = slices_.begin(slice) * kLanes;
+        tile.channels = std::min(slices_.size(slice) * kLanes, width_ - tile.channel);
+      }
+      body(tile);
+    }
+  }
 
   Tile tile_at(int64_t index) const {
     const int64_t image = index % tiles_ / tiles_per_image_ * tile_images_, piece = index % tiles_per_image_;
@@ -187,6 +212,7 @@ class ChannelSweep {
 
   int64_t fold_, images_, pixels_, groups_, width_, tile_images_, tiles_per_image_, tiles_, parts_;
   int threads_;
+  EvenSplit slices_;  // of a group's registers
 };
 
 }  // namespace yk::YK_ISA
