@@ -70,7 +70,7 @@ def conv_bn_act(
 def geometry_of(weight: Tensor, settings: Settings) -> Geometry | None:
     """None for padding by name, and for settings that PyTorch refuses."""
     *sizes, groups = settings
-    pairs: Any = [tuple(size) if isinstance(size, list | tuple) else (size, size) for size in sizes]
+    pairs: Any = [tuple(size) if isinstance(size, (list, tuple)) else (size, size) for size in sizes]
     for pair, least in zip((*pairs, (groups, groups)), (1, 0, 1, 1), strict=True):
         if len(pair) != 2 or any(type(number) is not int or number < least for number in pair):
             return None
@@ -109,7 +109,7 @@ def _run_as_plan(x: Tensor, weight: Tensor, geometry: Geometry, args: NormActArg
         args.residual,
         args.num_batches_tracked,
     )
-    if not (x.numel() and weight.numel() and all(isinstance(own, Tensor | None) for own in optional)):
+    if not (x.numel() and weight.numel() and all(isinstance(own, (Tensor, type(None))) for own in optional)):
         return None
     inputs = [x] if args.residual is None else [x, args.residual]
     plan = _plan(geometry, x.shape[1], weight.shape[0], len(inputs) > 1)

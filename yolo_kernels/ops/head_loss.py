@@ -87,7 +87,7 @@ def head_loss(
 def _check(head: _Head, anchors: Tensor) -> None:
     features, weights, biases = head
     for name, tensors in zip(head._fields, head, strict=True):
-        if not isinstance(tensors, list | tuple):
+        if not isinstance(tensors, (list, tuple)):
             raise ArgumentTypeError(
                 f"{name} must be a list of each level's tensor, not {type(tensors).__name__}"
             )

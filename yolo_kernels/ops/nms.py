@@ -129,7 +129,7 @@ def nms_from_logits(
 
 
 def _decoded(prediction: Any) -> _Source:
-    if isinstance(prediction, list | tuple) and prediction:
+    if isinstance(prediction, (list, tuple)) and prediction:
         prediction = prediction[0]
     check_floating("prediction", prediction)
     if prediction.dim() != 3:

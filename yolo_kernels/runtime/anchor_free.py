@@ -35,7 +35,7 @@ def _checked_maps(name: str, logits: Any, grids: list[tuple[int, ...]]) -> list[
     anchors = sum(height * width for height, width in grids)
     if isinstance(logits, Tensor):
         maps, sizes = [logits], [(anchors,)]
-    elif isinstance(logits, list | tuple) and len(logits) == len(grids):
+    elif isinstance(logits, (list, tuple)) and len(logits) == len(grids):
         maps, sizes = list(logits), list[Any](grids)
     else:
         raise ArgumentTypeError(f"{name} must be a tensor, or a list of {len(grids)} maps, one per level")

@@ -33,7 +33,7 @@ def check_feature_map(name: str, tensor: Any) -> None:
 
 def check_logits(name: str, levels: Any, anchors: Any) -> None:
     """Each level must be (batch, anchors, height, width, 5 + classes), on the device of the anchors."""
-    if not isinstance(levels, list | tuple) or not all(isinstance(logits, Tensor) for logits in levels):
+    if not isinstance(levels, (list, tuple)) or not all(isinstance(logits, Tensor) for logits in levels):
         raise ArgumentTypeError(
             f"{name} must be a list of each level's logits. A model in evaluation mode returns "
             "(decoded, logits): pass the second"

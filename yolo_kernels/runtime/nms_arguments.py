@@ -36,13 +36,13 @@ def count_of(name: str, value: Any, highest: int) -> int:
 
 def box_limit(max_det: Any) -> int:
     """`max_det` as a number. No image has more than MOST_CANDIDATES boxes, so that also stands for None."""
-    if max_det is None or (isinstance(max_det, numbers.Real | Tensor) and float(max_det) > MOST_CANDIDATES):
+    if max_det is None or (isinstance(max_det, (numbers.Real, Tensor)) and float(max_det) > MOST_CANDIDATES):
         return MOST_CANDIDATES
     return count_of("max_det", max_det, MOST_CANDIDATES)
 
 
 def _listed(classes: Any) -> list[Any]:
-    values = classes.tolist() if isinstance(classes, Tensor | np.ndarray) else classes
+    values = classes.tolist() if isinstance(classes, (Tensor, np.ndarray)) else classes
     return list(values) if isinstance(values, Iterable) else [values]
 
 
@@ -63,7 +63,7 @@ def class_mask(classes: Classes, count: int, device: torch.device) -> Tensor | N
         return None
     labels = _listed(classes)
     for label in labels:
-        if not isinstance(label, numbers.Real | Tensor):
+        if not isinstance(label, (numbers.Real, Tensor)):
             raise ArgumentTypeError(f"classes has {label!r}, which is not a number")
     chosen = set(map(float, labels))
     return constant(tuple(float(label in chosen) for label in range(count)), device)
