@@ -9,11 +9,12 @@ import torch
 from .recording import recording
 
 _allocators: Any = torch._C._dynamo.guards  # the ones that Inductor's generated code calls
+_CPU = torch.device("cpu")  # comparing with it is several times as fast as reading a device's type
 
 
 def launch(function: Callable[..., Any], device: torch.device, *arguments: Any) -> Any:
     """Call `function(*arguments, stream)` with `device` current, and its current stream as a raw handle."""
-    if device.type != "cuda":
+    if device == _CPU or device.type != "cuda":
         return function(*arguments, 0)
     index = device.index
     if index == torch._C._cuda_getDevice():
@@ -28,10 +29,9 @@ def allocate(
     """`torch.empty_strided` without deterministic mode's fill. Call it through allocation.py."""
     if listener := recording.get():
         return listener.allocate(shape, strides, dtype, device)
-    kind = device.type
-    if kind == "cpu":
+    if device == _CPU:
         return _allocators._empty_strided_cpu(shape, strides, dtype)
-    if kind != "cuda":
+    if device.type != "cuda":
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if device.index == torch._C._cuda_getDevice():
         return _allocators._empty_strided_cuda(shape, strides, dtype)

@@ -8,18 +8,28 @@ import torch
 from torch import Tensor
 
 from ..kernels import loading
-from ..kernels.allocation import empty_like
+from ..kernels.allocation import empty, empty_like
 from ..kernels.interfaces import LayerKernels
 from ..reference import batch_norm_act as reference
 from ..reference.synchronization import update_running
 from ..runtime.checks import ArgumentError, check_feature_map
-from ..runtime.dispatch import Op, needs_gradient, sample_values, takes_registered_op, with_gradients
+from ..runtime.dispatch import (
+    Op,
+    is_recorded,
+    needs_gradient,
+    override,
+    sample_values,
+    takes_registered_op,
+    with_gradients,
+)
 from ..runtime.higher_order import needs_reference, reference_gradients
-from ..runtime.layout import conform, empty_map, suggests_channels_last
+from ..runtime.layout import conform, suggests_channels_last
 from ..runtime.normalization import NormActArgs, check_norm_act, empty_sums, values_per_channel
 from ..runtime.saving import save, saved
 from ..runtime.sync_batch_norm import finish_statistics, finish_sums, running_for_kernels
 from ..runtime.torch_compat import foreach_zero_, increment_versions
+
+_LEAST_CPU_ELEMENTS = 2**15
 
 
 def batch_norm_act(
@@ -59,15 +69,25 @@ def run_norm_act(x: Tensor, args: NormActArgs, owns_x: bool = False) -> Tensor:
         return run_norm_act(x, args._replace(residual=None), owns_x) + args.residual
     if has_kernel and not args.is_synchronized and takes_registered_op("batch_norm_act", x):
         return _run_registered(x, args)
-    kernels = OP.kernels(x) if has_kernel else None
+    kernels = OP.kernels(x) if has_kernel and not _is_too_small(x, args) else None
     if kernels is None:
         return reference.batch_norm_act(x, *args)
     if args.training:  # autograd cannot see a kernel's writes
         updated = args.running_mean, args.running_var, args.num_batches_tracked
         increment_versions([own for own in updated if own is not None])
-    if needs_gradient(x, *(own for own in (args.weight, args.bias, args.residual) if own is not None)):
+    if needs_gradient(x, args.weight, args.bias, args.residual):
         return BatchNormAct.apply(x, args.residual, args.weight, args.bias, (kernels, args))
     return run_forward(kernels, x, args, owns_x).out
+
+
+def _is_too_small(x: Tensor, args: NormActArgs) -> bool:
+    """Whether PyTorch's own operators would be done before the host had even set the kernels going."""
+    if not x.is_cpu or is_recorded(x) or x.numel() >= _LEAST_CPU_ELEMENTS or override() is not None:
+        return False
+    for tensor in (x, args.running_mean, args.running_var, args.weight, args.bias):
+        if tensor is not None and tensor.dtype != torch.float32:
+            return False  # they would round twice, or refuse the mixture
+    return args.eps > 0 and not args.is_synchronized
 
 
 def _run_registered(x: Tensor, args: NormActArgs) -> Tensor:
@@ -92,17 +112,18 @@ class Normalized(NamedTuple):
     """In SyncBatchNorm, the number of values per channel on all ranks."""
 
 
-def _runs_channels_last(x: Tensor) -> bool:
+def _runs_channels_last(x: Tensor, is_suggested: bool) -> bool:
     """A map of one pixel is in both layouts, and this one is the faster."""
-    return bool(suggests_channels_last(x) or x.shape[2] * x.shape[3] == 1)
+    return bool(is_suggested or x.shape[2] * x.shape[3] == 1)
 
 
 def run_forward(
     kernels: LayerKernels | None, x: Tensor, args: NormActArgs, owns_x: bool = False
 ) -> Normalized:
-    channels_last, count = _runs_channels_last(x), values_per_channel(x)
+    is_suggested, count = suggests_channels_last(x), values_per_channel(x)
+    channels_last = _runs_channels_last(x, is_suggested)
     conformed = conform(x, channels_last)
-    out = conformed if owns_x else empty_map(x, x.shape[1], suggests_channels_last(x))
+    out = conformed if owns_x else empty(x, x.shape, channels_last=is_suggested)
     mean, variance = statistics = empty_sums(x) if args.training else (args.running_mean, args.running_var)
     if kernels is None:
         return Normalized(out, mean, variance)
@@ -133,12 +154,13 @@ def run_backward(
     needs_sums: bool = True,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `x`, the weight and the bias. `args` holds the statistics that were used."""
-    grad_x = empty_map(x, x.shape[1], suggests_channels_last(x)) if needs_x else None
+    is_suggested = suggests_channels_last(x)
+    grad_x = empty(x, x.shape, channels_last=is_suggested) if needs_x else None
     reduces = needs_sums or (args.training and needs_x)
     grad_weight, grad_bias = empty_sums(x) if reduces else (None, None)
     if kernels is None or not (reduces or needs_x):
         return grad_x, grad_weight, grad_bias
-    channels_last, count = _runs_channels_last(x), values_per_channel(x)
+    channels_last, count = _runs_channels_last(x, is_suggested), values_per_channel(x)
     maps = conform(x, channels_last), conform(grad_out, channels_last)
     norm = args.for_kernels(args.weight, args.bias, args.running_mean, args.running_var)
     if total is None or grad_weight is None or grad_bias is None:
@@ -160,19 +182,19 @@ def run_backward(
 
 def keep(ctx: Any, x: Tensor, args: NormActArgs, mean: Tensor | None, variance: Tensor | None) -> None:
     save(ctx, x, args.weight, args.bias, mean, variance)
-    ctx.settings = NormActArgs(
-        training=args.training,
-        eps=args.eps,
-        act=args.act,
-        negative_slope=args.negative_slope,
-        process_group=args.process_group,
-    )
+    ctx.settings = {
+        "training": args.training,
+        "eps": args.eps,
+        "act": args.act,
+        "negative_slope": args.negative_slope,
+        "process_group": args.process_group,
+    }
 
 
 def gradients(ctx: Any, backward: Callable[..., Any] | None, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     """Those of `x`, the residual, the weight and the bias: from `backward` or, without it, the reference."""
     x, weight, bias, mean, variance = saved(ctx)
-    args = ctx.settings._replace(weight=weight, bias=bias, running_mean=mean, running_var=variance)
+    args = NormActArgs(mean, variance, weight, bias, **ctx.settings)
     needs_x, needs_residual, needs_weight, needs_bias, *_ = ctx.needs_input_grad
     if backward is None:
         statistics = {"running_mean": None, "running_var": None} if args.training else {}

@@ -35,6 +35,11 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 class _Override(threading.local):
     backend: Backend | None = None
 
+    def __init__(self) -> None:
+        # This runs once on each thread, before its first kernel. PyTorch passes `set_num_threads` on to a new
+        # thread's OpenMP only when it first asks for the number itself.
+        torch.get_num_threads()
+
 
 _override = _Override()
 
@@ -83,8 +88,11 @@ def is_traced(tensor: Any) -> bool:
     return is_recorded(tensor) or has_user_modes()
 
 
-def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def is_compiled() -> bool:

@@ -54,20 +54,24 @@ def check_vector(name: str, vector: Any, channels: int, device: torch.device) ->
     """Raise unless it is None or has one float per channel. Return whether the kernels can read it."""
     if vector is None:
         return True
-    check_floating(name, vector, device)
+    is_readable = isinstance(vector, Tensor) and vector.dtype in KERNEL_DTYPES and vector.device == device
+    if not is_readable:
+        check_floating(name, vector, device)
     if vector.shape != (channels,):
         raise ArgumentError(f"{name} must have the shape ({channels},), not {tuple(vector.shape)}")
-    return vector.dtype in KERNEL_DTYPES and vector.is_contiguous()
+    return is_readable and vector.is_contiguous()
 
 
 def check_norm_act(args: NormActArgs, shape: Sequence[int], device: torch.device) -> bool:
     """Raise on arguments that do not suit an input of `shape`. Return whether the kernels can read them."""
     index_of("act", args.act, ACTIVATIONS)
     images, channels, height, width = shape
-    readable = [
-        check_vector(name, getattr(args, name), channels, device)
-        for name in ("running_mean", "running_var", "weight", "bias")
-    ]
+    readable = (
+        check_vector("running_mean", args.running_mean, channels, device),
+        check_vector("running_var", args.running_var, channels, device),
+        check_vector("weight", args.weight, channels, device),
+        check_vector("bias", args.bias, channels, device),
+    )
     if (args.running_mean is None) != (args.running_var is None):
         raise ArgumentError("running_mean and running_var must be given together")
     if args.residual is not None:

@@ -27,7 +27,7 @@ def saved(ctx: Any) -> list[Any]:
         raise RuntimeError(
             f"a tensor was replaced between forward and backward: it was {before}, and is {after}"
         )
-    return [x if x is None or x.dim() != 1 or x.is_contiguous() else _contiguous(x) for x in tensors]
+    return [x if x is None or x.is_contiguous() or x.dim() != 1 else _contiguous(x) for x in tensors]
 
 
 @torch.enable_grad()
