@@ -13,6 +13,7 @@ __version__ = "0.3.0"
 __all__ = [
     "ComputeLoss",
     "accelerate",
+    "check",
     "explain",
     "freeze",
     "graphed",
@@ -25,6 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import models, ops
+    from .bench.check import check
     from .families.yolov5.compute_loss import ComputeLoss
     from .frozen.model import freeze
     from .ops.nms import non_max_suppression
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "ComputeLoss": "families.yolov5.compute_loss",
+        "check": "bench.check",
         "explain": "patching.explanation",
         "freeze": "frozen.model",
         "graphed": "patching.graphed_step",

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _MOST_NAMES = 10
@@ -31,3 +31,10 @@ def escape_unencodable_output() -> None:
     """For programs: a name that the terminal's encoding lacks is printed as escapes, and is not an error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
+    """The rows as lines of a table. `alignments` has a "<" or a ">" for each column."""
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(alignments, widths, strict=True))
+    return [layout.format(*row).rstrip() for row in rows]

@@ -61,6 +61,13 @@ def warmed_up(run: Run) -> Any:
     return run()
 
 
+def warm_up(run: Run) -> None:
+    """Calls one of our entrants until its next call is in its steady state, in which plans are replayed."""
+    for _ in range(PLAIN_RUNS):
+        run()
+    warmed_up(run)
+
+
 def _entrants(contest: Contest) -> dict[tuple[str, str], Run]:
     sides = {"peers": contest.peers, "beside": contest.beside, "ours": contest.ours}
     return {(side, name): run for side, runs in sides.items() for name, run in runs.items()}
@@ -79,8 +86,8 @@ def _compared(case: Case) -> tuple[Contest, dict[tuple[str, str], float]]:
         contest, errors = case.prepare(), {}
         expected = results_of(contest.exact) if contest.exact else None
         for (side, name), run in _entrants(contest).items():
-            for _ in range(PLAIN_RUNS + 1 if side == "ours" else 0):
-                run()  # a plan is replayed after these
+            if side == "ours":
+                warm_up(run)
             results = results_of(run)
             expected = expected or results
             if contest.tolerance is None:

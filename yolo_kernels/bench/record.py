@@ -53,11 +53,15 @@ def versions() -> dict[str, str | None]:
     return found
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+
+
 def environment(device: torch.device) -> Record:
     return {
         "date": datetime.date.today().isoformat(),
         "commit": _commit(),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "device": device_name(device),
         "cpu_kernels": loading.cpu().name,
         "threads": torch.get_num_threads(),
         "allocator": {name: value for name, value in os.environ.items() if name.startswith("MALLOC_")},

@@ -13,6 +13,7 @@ import torch
 from .case import Contest, Run
 
 LEAST_ROUNDS = 5
+NOISY_LEGEND = "? marks a noisy ratio: its rounds disagree, or other programs were using the cores."
 _NOISY_SPREAD = 1.2  # the upper quartile of a ratio over its lower one
 _BUSY_SHARE = 0.1  # of the timed seconds, spent by one of our threads in waiting for a core
 
@@ -26,6 +27,12 @@ class Ratio(NamedTuple):
     """The middle half of the rounds' own ratios, widened if need be to include `value`."""
     is_noisy: bool
     """The rounds disagree, or other programs took cores from this one."""
+
+    def __str__(self) -> str:
+        """Such as `1.85x (1.80-1.91)`, with a question mark if it is noisy."""
+        digits = 2 if self.value < 10 else 1
+        value, low, high = (f"{number:.{digits}f}" for number in (self.value, *self.spread))
+        return f"{value}x ({low}-{high}){' ?' * self.is_noisy}"
 
 
 class Timings(NamedTuple):

@@ -6,6 +6,7 @@ also offers as programs have `main(argv)` instead, which returns their results.
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -15,6 +16,7 @@ from ..text import escape_unencodable_output, printable
 from .requirements import advice
 
 _COMMANDS = {
+    "check": "measure what the fused kernels do for your model, and whether its results stay the same",
     "run": "run a script of upstream YOLOv5 or of `ultralytics`, unedited, on the fused kernels",
     "detect": "find objects in pictures and videos",
     "train": "train a YOLOv5 or YOLOv3 model",
@@ -55,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name == "run":  # its output, errors and Ctrl-C are the script's own
         return _run(name, argv[1:])
     escape_unencodable_output()
+    if name in ("bench", "check"):  # the profiler, which counts their memory, would log harmless warnings
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
         return _run(name, argv[1:])
     except (OSError, ValueError) as error:

@@ -6,9 +6,10 @@ that launching and allocating need are in kernels/devices.py, since kernels/ doe
 The oldest release that is supported is 2.6. What it lacks has a stand-in here.
 """
 
+import contextlib
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -150,6 +151,23 @@ def matmul_precision() -> str | bool:
 def cudnn_precision() -> str | bool:
     settings: Any = torch.backends.cudnn
     return settings.conv.fp32_precision if RELEASE >= (2, 9) else settings.allow_tf32
+
+
+def cudnn_uses_tf32() -> bool:
+    return cudnn_precision() in ("tf32", True)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """A context in which convolutions keep all of float32's bits. It changes no other setting."""
+    cudnn: Any = torch.backends.cudnn
+    setting = (cudnn.conv, "fp32_precision", "ieee") if RELEASE >= (2, 9) else (cudnn, "allow_tf32", False)
+    previous = cudnn_precision()
+    setattr(*setting)
+    try:
+        yield
+    finally:
+        setattr(*setting[:2], previous)
 
 
 # CUDA's caching allocator, for cuda_graphs/. A build without CUDA lacks these, so they are looked up late.

@@ -13,6 +13,7 @@ from ..terminal import say
 
 IMAGE_SIZE_FLAGS = ("--imgsz", "--img", "--img-size", "--size")
 BATCH_FLAGS = ("--batch-size", "--batch")
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def positive(text: str) -> int:
