@@ -15,9 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=models.NAMES)
     parser.add_argument("--size", type=int, default=320)
-    parser.add_argument(
-        "--batch", type=int, default=4, help="as for `yolo-kernels bench`: a CPU's step takes half"
-    )
+    parser.add_argument("--batch", type=int, default=2, help="of the training step")
     parser.add_argument("--op", nargs="+", default=["step", "inference"])
     arguments = parser.parse_args()
     os.environ["YOLO_KERNELS_STRICT"] = "1"

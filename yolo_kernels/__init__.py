@@ -14,6 +14,7 @@ __all__ = [
     "ComputeLoss",
     "accelerate",
     "check",
+    "data",
     "explain",
     "freeze",
     "graphed",
@@ -25,7 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import models, ops
+    from . import data, models, ops
     from .bench.check import check
     from .families.yolov5.compute_loss import ComputeLoss
     from .frozen.model import freeze
@@ -48,7 +49,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name in ("models", "ops"):
+        if name in ("data", "models", "ops"):
             return importlib.import_module(f".{name}", __name__)
         home = importlib.import_module(f".{_HOMES[name]}", __name__)
         return globals().setdefault(name, getattr(home, name))

@@ -127,7 +127,7 @@ def test_a_kernel_that_is_one_percent_off_fails(kernel, dtype, groups):
 
 
 def test_a_fault_of_the_frozen_model_alone_fails(monkeypatch):
-    def freeze_another(model):
+    def freeze_another(model, _):
         twin = copy.deepcopy(model)
         twin.model[0].bn.running_var *= 1.01
         return yk.freeze(twin)
@@ -137,7 +137,7 @@ def test_a_fault_of_the_frozen_model_alone_fails(monkeypatch):
 
 
 def test_an_error_of_ours_fails(monkeypatch):
-    monkeypatch.setattr("yolo_kernels.bench.check.tasks.freeze", lambda _: 1 / 0)
+    monkeypatch.setattr("yolo_kernels.bench.check.tasks.freeze", lambda *_: 1 / 0)
     report = check(nn.Sequential(nn.Conv2d(3, 4, 1)))
     assert not report and "The fused inference raised ZeroDivisionError" in str(report)
 

@@ -139,9 +139,10 @@ def measure(case: Case, setup: Setup, budget: float) -> list[dict[str, Any]]:
         own = {
             "op": case.op,
             "case": f"{case.label} {name}".strip(),
+            "title": "",
             "seconds": times.median(("ours", name)),
             "ratio": ratio.value,
-            "spread": list(ratio.spread),
+            "spread": ratio.spread,
             "is_noisy": ratio.is_noisy,
             "error": errors.get(("ours", name)),
             "peak_bytes": peak_bytes(run, device),

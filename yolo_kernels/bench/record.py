@@ -20,6 +20,7 @@ from .case import Setup
 
 VERSION = 2
 _ADDED_IN_VERSION_2: dict[str, Any] = {
+    "title": "",
     "spread": None,
     "is_noisy": False,
     "beside_seconds": {},

@@ -1,16 +1,18 @@
-"""A record as a table and as a chart."""
+"""A record as a table. Its columns have fixed widths, so that each row can be printed as it is measured."""
 
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
-from ..files import writing
+from ..text import printable
 from .record import Record
+from .timing import NOISY_LEGEND, Ratio
+
+Row = dict[str, Any]
+
+_LINE = "{:{width}} {:>9} {:>9}  {:21}{:>11} {:>5}  {}"
 
 
-def _title(record: Record) -> str:
+def title(record: Record) -> str:
     setup = record["setup"]
     threads = f", {record['threads']} threads" if setup["device"] == "cpu" else ""
     heap = ", warm heap" if record["allocator"] and setup["device"] == "cpu" else ""
@@ -18,51 +20,54 @@ def _title(record: Record) -> str:
     return f"{record['device']}{threads}{heap}, torch {record['versions']['torch']}, {workload}"
 
 
-def table(record: Record) -> Table:
-    results = record["results"]
-    notes = [f"{row['op']}: {name}: {value:.3f}" for row in results for name, value in row["notes"].items()]
-    caption = Text(
-        "\n".join(
-            [
-                "Medians. The floor is the work's bytes or FLOPs at this machine's copy or convolution rate.",
-                *notes,
-            ]
-        )
-    )
-    result = Table(title=Text(_title(record)), caption=caption, box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("op", "case", "fastest peer"):
-        result.add_column(heading, overflow="fold")
-    for heading in ("peer\nms", "fused\nms", "ratio", "peer\nMB", "fused\nMB", "fused\n/ floor"):
-        result.add_column(heading, justify="right", no_wrap=True)
-    for row in results:
-        result.add_row(
-            *(Text(row[name]) for name in ("op", "case", "peer")),
-            *(f"{1e3 * seconds:.4g}" for seconds in (row["peer_seconds"][row["peer"]], row["seconds"])),
-            Text(f"{row['ratio']:.2f}x", "green" if row["ratio"] >= 1 else "red"),
-            *(f"{row[name] / 1e6:.1f}" for name in ("peer_peak_bytes", "peak_bytes")),
+def name_of(row: Row) -> str:
+    return row["title"] or f"{row['op']} {row['case']}"
+
+
+def ratio_of(row: Row) -> Ratio:
+    return Ratio(row["ratio"], row["spread"], row["is_noisy"])
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:.4g}" if seconds < 1 else f"{1e3 * seconds:.0f}"
+
+
+class Table:
+    """Gives the lines of a record whose rows will have these names."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._width = max(map(len, names), default=0)
+
+    def _line(self, *cells: str) -> str:
+        return printable(_LINE.format(*cells, width=self._width))
+
+    def heading(self, record: Record) -> Iterator[str]:
+        yield printable(title(record))
+        yield self._line("", "fused ms", "peer ms", "ratio (spread)", "MB / peer's", "floor", "fastest peer")
+
+    def row(self, row: Row) -> Iterator[str]:
+        """The row, and under it whatever else was measured."""
+        yield self._line(
+            name_of(row),
+            *map(_milliseconds, (row["seconds"], row["peer_seconds"][row["peer"]])),
+            str(ratio_of(row)),
+            " / ".join(f"{row[name] / 1e6:.0f}" for name in ("peak_bytes", "peer_peak_bytes")),
             f"{row['seconds'] / row['floor_seconds']:.1f}" if row["floor_seconds"] else "",
+            row["peer"],
         )
-    return result
+        errors = row["peer_errors"]
+        remarks = [f"error {row['error']:.1e}, the peer's {errors[row['peer']]:.1e}"] if errors else []
+        for name, seconds in row["beside_seconds"].items():
+            error = f", error {errors[name]:.1e}" if errors else ""
+            remarks.append(f"{name}: {_milliseconds(seconds)} ms, {seconds / row['seconds']:.2f}x{error}")
+        remarks += [f"{name}: {value:.3f}" for name, value in row["notes"].items()]
+        yield from (printable(f"    {remark}") for remark in remarks)
 
-
-def chart(record: Record, path: Path) -> None:
-    """Bars from 1x on a log scale, in the format that the path's suffix names."""
-    from matplotlib.figure import Figure
-
-    results = record["results"]
-    ratios = [row["ratio"] for row in results]
-    figure = Figure(figsize=(8, 1.1 + 0.25 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2a7fb8" if ratio >= 1 else "#c9503c" for ratio in ratios]
-    bars = axes.barh(range(len(results)), [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x" for ratio in ratios], padding=3)
-    axes.set_yticks(range(len(results)), [f"{row['op']}: {row['case']}" for row in results], parse_math=False)
-    axes.set_xscale("log", base=2)
-    axes.set(xlim=(min(1, *ratios) / 2, max(2, *ratios) * 1.6), ylim=(len(results) - 0.4, -0.6))
-    axes.set_xlabel("speed-up over the fastest peer")
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(_title(record), fontsize="medium", parse_math=False)
-    with writing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+    def legend(self, record: Record) -> Iterator[str]:
+        yield ""
+        yield "Times are medians, and a spread is the middle half of the rounds' ratios."
+        yield "`floor` is our time over that of the work's bytes or FLOPs at this machine's best rate."
+        if any(row["is_noisy"] for row in record["results"]):
+            yield NOISY_LEGEND
+        if not record["setup"].get("compile", True):
+            yield "No peer ran under torch.compile."

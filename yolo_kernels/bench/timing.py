@@ -23,16 +23,16 @@ class Ratio(NamedTuple):
 
     value: float
     """The ratio of the two median times."""
-    spread: tuple[float, float]
-    """The middle half of the rounds' own ratios, widened if need be to include `value`."""
+    spread: tuple[float, float] | None
+    """The middle half of the rounds' own ratios, widened to include `value`. Old records have none."""
     is_noisy: bool
     """The rounds disagree, or other programs took cores from this one."""
 
     def __str__(self) -> str:
         """Such as `1.85x (1.80-1.91)`, with a question mark if it is noisy."""
         digits = 2 if self.value < 10 else 1
-        value, low, high = (f"{number:.{digits}f}" for number in (self.value, *self.spread))
-        return f"{value}x ({low}-{high}){' ?' * self.is_noisy}"
+        spread = " ({:.{digits}f}-{:.{digits}f})".format(*self.spread, digits=digits) if self.spread else ""
+        return f"{self.value:.{digits}f}x{spread}{' ?' * self.is_noisy}"
 
 
 class Timings(NamedTuple):

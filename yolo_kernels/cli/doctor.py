@@ -1,6 +1,7 @@
 """Say which back end each op uses, and how to mend a missing one."""
 
 import argparse
+from collections.abc import Iterator
 
 import torch
 from rich import box
@@ -9,9 +10,12 @@ from rich.table import Table
 
 from ..bench.record import versions
 from ..conv.backends import conv_backends
+from ..kernels import loading
+from ..kernels.compiler import release
 from ..kernels.loading import Backend
 from ..ops.batch_norm_act import OP as BATCH_NORM
 from ..runtime.dispatch import Op
+from ..runtime.torch_compat import SUPPORTS_GRAPHS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +45,22 @@ def run(arguments: argparse.Namespace) -> int:
     table.add_row("convolution", *(_convolutions(column[BATCH_NORM.name]) for column in columns.values()))
     for name in Op.registry:
         table.add_row(name, *(column[name].name for column in columns.values()))
+    table.add_row("warp_pictures", loading.cpu().name, *["runs on the CPU"] * (len(columns) - 1))
     console.print(table)
-    for line in advice:
+    for line in [*advice, *_remarks(has_gpu=len(devices) > 1)]:
         console.print(line)
     return 1 if advice else 0
+
+
+def _remarks(has_gpu: bool) -> Iterator[str]:
+    """What this machine could do faster, though nothing is broken."""
+    if (kernels := loading.cpu().cpu_conv) and kernels.has_fast_products(torch.bfloat16):
+        yield "This CPU multiplies bfloat16 fast: try `yk.freeze(model, dtype=torch.bfloat16)`, or autocast."
+    if has_gpu and release.installed_release() and not release.is_checked():
+        checked = " and ".join(release.CHECKED_RELEASES)
+        yield f"Convolutions run on cuDNN, since ours are checked only with Triton {checked}."
+    if has_gpu and not SUPPORTS_GRAPHS:
+        yield "CUDA graphs are not used, since they need torch 2.11 or later."
 
 
 def _convolutions(backend: Backend) -> str:

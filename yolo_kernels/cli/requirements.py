@@ -29,13 +29,13 @@ def _numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]
 
 
-_SCORING = Requirement("faster_coco_eval", "faster-coco-eval", "1.8"), Requirement("lxml", "lxml")
+_SCORING = Requirement("faster_coco_eval", "faster-coco-eval", "1.8")
 REQUIREMENTS = {
-    "train": (*_SCORING, Requirement("scipy", "scipy")),
-    "val": _SCORING,
+    "train": (_SCORING, Requirement("scipy", "scipy")),
+    "val": (_SCORING,),
     "export": tuple(Requirement(name, name) for name in ("onnx", "onnxruntime", "onnxscript")),
 }
-"""Together they are the `programs` extra of pyproject.toml."""
+"""The `programs` extra has them all. It also has lxml, which data/labels.py asks for at a VOC label."""
 
 
 def advice(command: str) -> str | None:

@@ -163,10 +163,10 @@ def inference(source: nn.Module, inputs: Inputs, dtype: torch.dtype) -> Task:
         raise
     except Exception as error:
         raise ValueError(f"the model fails on these inputs in stock PyTorch: {error}") from error
-    if not any(x.isfinite().count_nonzero() for x in named_tensors(as_built.run()).values()):
+    if all((~x.isfinite()).sum() == x.numel() for x in named_tensors(as_built.run()).values()):
         raise ValueError("the stock model returns no finite tensor, so there is nothing to compare")
-    fused = patch(stock.to(dtype))
-    frozen = functools.cache(lambda: freeze(fused))
+    fused = patch(copy_of(stock).to(dtype))
+    frozen = functools.cache(lambda: freeze(stock, None if dtype == torch.float32 else dtype))
 
     def our_results(given: Inputs) -> Results:
         with keeping_generators(placement(fused, given)[0]):
