@@ -80,8 +80,7 @@ def test_waiting_for_a_core_counts_as_busy(waited, is_busy, monkeypatch):
 def test_a_batch_is_as_given_or_one_image(batch):
     for case in cases.select(Setup(CPU, model="yolov5n", batch=batch, size=64)):
         sizes = re.findall(r"(?:batch|step of|step on) (\d+)|\b(\d+)x\d+x\d+x\d+", case.label)
-        is_extra = "1203 classes" in case.label
-        assert is_extra or {int("".join(size)) for size in sizes} <= {1, batch}, (case.op, case.label)
+        assert {int("".join(size)) for size in sizes} <= {1, batch}, (case.op, case.label)
 
 
 def test_the_short_suites_print_each_row_as_it_ends(monkeypatch, capsys, tmp_path):

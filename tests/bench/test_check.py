@@ -116,7 +116,8 @@ def planted(name):
         ("pool_backward", torch.float32, {"gradients"}),
         ("pool_backward", torch.bfloat16, {"gradients"}),
         ("loss_forward", torch.float32, {"loss"}),
-        ("pool_forward", torch.float32, {"patched outputs", "buffers"}),
+        ("convolve_with_stats", torch.float32, {"training outputs", "buffers"}),
+        ("convolve_backward", torch.float32, {"gradients"}),
     ],
 )
 def test_a_kernel_that_is_one_percent_off_fails(kernel, dtype, groups):
