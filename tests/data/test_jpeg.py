@@ -3,6 +3,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from tests.support.programs import picture
+from yolo_kernels.data import jpeg
 from yolo_kernels.data.dataset import _resized
 from yolo_kernels.data.jpeg import decode_jpeg, read_jpeg
 from yolo_kernels.data.pictures import read_picture
@@ -19,7 +20,8 @@ def path(tmp_path):
     [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}, {"comment": b"\xff\xc0" * 9}],
     ids=str,
 )
-def test_the_rows_that_are_asked_for_have_the_whole_pictures_pixels(mode, options, path):
+def test_the_rows_that_are_asked_for_have_the_whole_pictures_pixels(mode, options, path, monkeypatch):
+    monkeypatch.setattr(jpeg, "_empty", lambda *shape: np.zeros(shape, np.uint8))
     picture(104, 200).convert(mode).save(path, **options)
     np.testing.assert_array_equal(read_jpeg(path), read_picture(path))
     for longer_side in (0, 30, 8):
@@ -30,9 +32,17 @@ def test_the_rows_that_are_asked_for_have_the_whole_pictures_pixels(mode, option
             np.testing.assert_array_equal(decode_jpeg(path, share, longer_side).pixels[:rows], whole[:rows])
 
 
+def test_memory_is_used_again_only_once_no_view_is_left(path):
+    picture().save(path)
+    view, expected = read_jpeg(path)[5:, ::-1], read_picture(path)[5:, ::-1]
+    picture(seed=1).save(path)
+    assert len({read_jpeg(path).ctypes.data for _ in range(12)}) == 1
+    np.testing.assert_array_equal(view, expected)
+
+
 def test_the_other_rows_are_not_decoded(path, monkeypatch):
     picture(64, 200).save(path)
-    monkeypatch.setattr(np, "empty", np.zeros)
+    monkeypatch.setattr(jpeg, "_empty", lambda *shape: np.zeros(shape, np.uint8))
     assert not read_jpeg(path, 0.25)[60:].any()
 
 

@@ -148,9 +148,10 @@ def test_a_source_may_have_any_strides(source, kernel):
 )
 def test_the_output_may_have_any_strides_and_nothing_else_is_written(part, dtype, kernel):
     pixels, memory, expected = noise(5, 37, 3), np.full(6400, 7, dtype), np.full(6400, 7, dtype)
-    ops.warp_pictures(alone(pixels), part(memory))
     part(expected)[...] = pixels.transpose(2, 0, 1) / np.float32(1 if dtype == np.uint8 else 255)
-    np.testing.assert_array_equal(memory, expected)
+    for flip_lr in (False, True):
+        ops.warp_pictures(alone(pixels[:, ::-1] if flip_lr else pixels), part(memory), flip_lr=flip_lr)
+        np.testing.assert_array_equal(memory, expected)
 
 
 def test_a_picture_may_be_drawn_over_itself(kernel):

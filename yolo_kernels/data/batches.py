@@ -146,7 +146,8 @@ class _Drawing(Dataset):
         if self.slots:
             images = self.slots[position % len(self.slots)][: math.prod(shape)].view(shape)
         else:
-            images = torch.empty(shape, dtype=self.dtype, device="cpu")
+            # Unlike torch, NumPy asks for huge pages, which cost far less to touch.
+            images = torch.from_numpy(numpy.empty(shape, "uint8" if self.dtype == torch.uint8 else "float32"))
         # `reference_only` is for comparing a model with and without kernels, which takes the same batches.
         backend = dispatch.override()
         with dispatch.use(None if backend is REFERENCE else backend):

@@ -3,8 +3,9 @@
 import io
 import math
 import os
+import weakref
+from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ _REDUCTIONS = (8, 4, 2)
 # The decoder's reduction is the first step of a resize by area. With this factor left for the second, the two
 # differ from one resize of the whole picture by 0.2 to 0.5 of a level on average. With 2, it is up to 1.7.
 _LEAST_SHRINKING = 3
+_BLOCK_BYTES = 4_000_000  # NumPy gives a larger array huge pages, which are cheap to touch
+_spare_blocks: deque[memoryview] = deque(maxlen=8)  # a mix-up of two mosaics
 
 # By EXIF orientation, the view that shows the stored pixels upright.
 _UPRIGHT: dict[int, Callable[[np.ndarray], np.ndarray]] = {
@@ -51,7 +54,7 @@ def decode_jpeg(path: str | os.PathLike[str], share: float = 1.0, longer_side: i
         longer_side: The picture is going to be shrunk to this by area, so it may be decoded at 1/2 to 1/8.
     """
     try:
-        with Path(path).open("rb") as file:
+        with open(path, "rb", buffering=0) as file:
             if file.read(2) != b"\xff\xd8":
                 return None
             file.seek(0)
@@ -82,7 +85,7 @@ def _decode(content: bytes, share: float, longer_side: int) -> Decoded | None:
 
     # Pillow keeps colour in four bytes a pixel. An image that maps our array saves repacking them.
     mode = "RGBX" if image.mode == "RGB" else "L"
-    stored = np.empty((height // reduction, width // reduction, len(mode)), np.uint8)
+    stored = _empty(height // reduction, width // reduction, len(mode))
     mapped = Image.frombuffer(mode, (width // reduction, rows), stored.data, "raw", mode, 0, 1)
     mapped.frombytes(content, "jpeg", image.mode, "", reduction, 0)
     if not mapped.readonly:  # it has made a copy of its own, and decoded into that
@@ -91,8 +94,23 @@ def _decode(content: bytes, share: float, longer_side: int) -> Decoded | None:
     return Decoded(_UPRIGHT[orientation](pixels), (width, height) if orientation < 5 else (height, width))
 
 
+def _empty(*shape: int) -> np.ndarray:
+    """Bytes whose memory is used again once no view of them is left. Fresh pages add a fifth to decoding."""
+    if math.prod(shape) > _BLOCK_BYTES:
+        return np.empty(shape, np.uint8)
+    try:
+        block = _spare_blocks.pop()
+    except IndexError:
+        block = np.empty(_BLOCK_BYTES, np.uint8).data
+    loan = np.frombuffer(block, np.uint8, math.prod(shape))  # every view of this has it as its base
+    weakref.finalize(loan, _spare_blocks.append, block)
+    return loan.reshape(shape)
+
+
 def _orientation(image: Image.Image) -> int | None:
     """None if XMP alone gives one, which some decoders follow and others do not."""
+    if not {"exif", "xmp"} & image.info.keys():
+        return 1
     exif = Image.Exif()
     exif.load(image.info.get("exif", b""))
     own = exif.get(ExifTags.Base.Orientation)

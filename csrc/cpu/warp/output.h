@@ -8,43 +8,63 @@ namespace yk::YK_ISA::warp {
 
 class Output {
  public:
-  explicit Output(const Array& out)
+  Output(const Array& out, bool is_mirrored)
       : out_(out),
         width_(out.shape[2]),
+        is_mirrored_(is_mirrored),
         is_interleaved_(out.stride[2] == 3 * out.item_bytes && std::abs(out.stride[0]) == out.item_bytes),
-        levels_(int64_t{3} * width_) {
-    // Each 16 bytes of a register pack their four pixels into three words, and then the gaps are closed.
-    for (int lane = 0; lane < kLanes; ++lane) {
-      words_[lane] = std::min(lane / 3 * 4 + lane % 3, kLanes - 1);
-      for (int byte = 0; byte < 4; ++byte) {
-        const int at = lane % 4 * 4 + byte, channel = out.stride[0] > 0 ? at % 3 : 2 - at % 3;
-        bytes_[lane] |= (at / 3 * 4 + channel) % 16 << 8 * byte;
+        levels_(3 * whole_vectors(width_)) {
+    // Each 16 bytes of a register sort their four pixels into three words. Then the words are gathered: in
+    // order if the channels are interleaved, and otherwise channel by channel.
+    constexpr int kQuads = kLanes / 4;
+    const auto place = [&](int number, int count) { return is_mirrored ? count - 1 - number : number; };
+    for (int quad = 0; quad < kQuads; ++quad) {
+      for (int at = 0; at < 12; ++at) {
+        const int word = at / 4, pixel = is_interleaved_ ? at / 3 : at % 4;
+        const int channel = !is_interleaved_ ? word : out.stride[0] > 0 ? at % 3 : 2 - at % 3;
+        bytes_[4 * quad + word] |= (4 * place(pixel, 4) + channel) << 8 * (at % 4);
+        words_[is_interleaved_ ? 3 * quad + word : kQuads * word + quad] = 4 * place(quad, kQuads) + word;
       }
+    }
+  }
+
+  // Stores that miss the caches would stall, so a row's lines are asked for before it is computed.
+  void prefetch(int y) const {
+    if (!is_direct()) return;
+    for (int c = 0; c < 3; ++c) {
+      const uint8_t* plane = out_.data + c * out_.stride[0] + y * out_.stride[1];
+      for (int x = 0; x < width_; x += 64) prefetch_to_write(plane + x);
     }
   }
 
   // `row` is in a `Buffer`.
   void write(int y, const Pixel* row) const {
     uint8_t *to = out_.data + y * out_.stride[1], *levels = levels_.data();
+    const Ints words = words_, bytes = bytes_;
+    const int64_t width = width_, step = is_mirrored_ ? -1 : 1;
+    const Pixel* first = is_mirrored_ ? row + width - kLanes : row;
+    const auto sorted = [=](int64_t x) YK_LAMBDA {
+      return permute(shuffle_bytes(load_pixels(first + step * x), bytes), words);
+    };
     if (is_interleaved_) {
-      const Ints words = words_, bytes = bytes_;
-      for (int64_t x = 0, width = width_; x < width; x += kLanes)
-        store_lanes(levels + 3 * x, permute(shuffle_bytes(load_pixels(row + x), bytes), words), kLanes);
-      return copy_levels(to + std::min<int64_t>(2 * out_.stride[0], 0), out_.item_bytes, int64_t{3} * width_);
+      for (int64_t x = 0; x < width; x += kLanes) store_lanes(levels + 3 * x, sorted(x), kLanes);
+      return copy_levels(levels, to + std::min<int64_t>(2 * out_.stride[0], 0), out_.item_bytes, 3 * width);
     }
-    const bool is_direct = out_.item_bytes == 1 && out_.stride[2] == 1;
-    for (int c = 0; c < 3; ++c, to += out_.stride[0]) {
-      uint8_t* plane = is_direct ? to : levels;
-      for_each_vector(0, width_, [&](int64_t x, int count) YK_LAMBDA {
-        store_lanes(plane + x, from_ints<Bytes>(load_pixels(row + x) >> 8 * c & 255), count);
-      });
-      if (!is_direct) copy_levels(to, out_.stride[2], width_);
-    }
+    uint8_t* planes = is_direct() ? to : levels;
+    const int64_t plane_step = is_direct() ? out_.stride[0] : width;
+    for_each_vector(0, width, [&](int64_t x, int count) YK_LAMBDA {
+      const auto channels = bit_cast<std::array<Bytes, 4>>(sorted(x));
+      for (int c = 0; c < 3; ++c) store_lanes(planes + c * plane_step + x, channels[c], count);
+    });
+    if (is_direct()) return;
+    for (int c = 0; c < 3; ++c)
+      copy_levels(levels + c * width, to + c * out_.stride[0], out_.stride[2], width);
   }
 
  private:
-  void copy_levels(uint8_t* to, int64_t step, int64_t count) const {
-    const uint8_t* levels = levels_.data();
+  bool is_direct() const { return out_.item_bytes == 1 && out_.stride[2] == 1; }
+
+  void copy_levels(const uint8_t* levels, uint8_t* to, int64_t step, int64_t count) const {
     if (out_.item_bytes == 1) {
       if (step == 1) return void(memcpy(to, levels, count));
       for (int64_t i = 0; i < count; ++i) to[i * step] = levels[i];
@@ -58,7 +78,7 @@ class Output {
 
   Array out_;
   int width_;
-  bool is_interleaved_;
+  bool is_mirrored_, is_interleaved_;
   Buffer<uint8_t> levels_;  // a row's bytes, in the order that they go to memory
   Ints words_{}, bytes_{};
 };

@@ -1,5 +1,6 @@
 // Pixels in registers. Between the stages of `warp_pictures`, a pixel is one 32-bit word, with red in its
-// lowest byte, then green and blue. Each intrinsic here stands beside a portable form.
+// lowest byte, then green and blue. The fourth may hold anything. Each intrinsic here stands beside a
+// portable form.
 #pragma once
 
 #include <memory>
@@ -14,14 +15,14 @@ constexpr int kVectorBytes = sizeof(Ints);
 constexpr Pixel kChannelMasks[3] = {0xff, 0xff00, 0xff0000};
 constexpr float kChannelScales[3] = {1, 256, 65536};
 
-// Uninitialised memory that starts on a cache line, with room for three more registers past its end.
+// Uninitialised memory that starts on a cache line, with a register to spare before it and three after.
 template <class Element>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : memory_(new char[count * sizeof(Element) + 3 * kVectorBytes + 64]) {}
+  explicit Buffer(int64_t count) : memory_(new char[count * sizeof(Element) + 3 * kVectorBytes + 128]) {}
 
   Element* data() const {
-    return reinterpret_cast<Element*>((reinterpret_cast<uintptr_t>(memory_.get()) + 63) & ~uintptr_t{63});
+    return reinterpret_cast<Element*>((reinterpret_cast<uintptr_t>(memory_.get()) + 127) & ~uintptr_t{63});
   }
 
  private:
@@ -54,8 +55,20 @@ YK_INLINE Vector floored(Vector values) {
 #endif
 }
 
-YK_INLINE Vector clamped(Vector values, float low, float high) {
-  values = larger(values, splat<Vector>(low));
+// a * b + c. The compiler may not fuse these by itself here, since boxes and mix-up keep NumPy's bits.
+YK_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+YK_INLINE Vector multiply_add(Vector a, float b, Vector c) { return multiply_add(a, splat<Vector>(b), c); }
+
+YK_INLINE Vector at_most(Vector values, float high) {
 #if defined(__AVX512F__)
   return _mm512_min_ps(values, splat<Vector>(high));
 #else
@@ -68,10 +81,12 @@ YK_INLINE Vector scaled_channel(Ints pixels, int channel) {
   return to_floats(pixels & kChannelMasks[channel]);
 }
 
-// Pixels from scaled channels, each rounded to the nearest level.
+// Half a level of a scaled channel. A sum that starts from it is rounded to the nearest by `from_scaled`.
+YK_INLINE Vector half_level(int channel) { return splat<Vector>(kChannelScales[channel] / 2); }
+
 YK_INLINE Ints from_scaled(const Vector (&channels)[3]) {
-  Ints pixels{};
-  for (int c = 0; c < 3; ++c) pixels |= truncated(channels[c] + kChannelScales[c] / 2) & kChannelMasks[c];
+  Ints pixels = truncated(channels[0]);
+  for (int c = 1; c < 3; ++c) pixels |= truncated(channels[c]) & kChannelMasks[c];
   return pixels;
 }
 

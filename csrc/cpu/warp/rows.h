@@ -196,13 +196,15 @@ class Resampled final : public Rows {
         down_(std::move(down)),
         padded_(whole_vectors(across_.outputs)),
         offsets_(padded_),
-        line_(across_.end() - across_.begin()),
+        line_(2 * (across_.end() - across_.begin())),
         filtered_(int64_t{3} * padded_ * down_.count),
         held_(down_.count, -1) {
+    // `pick` reads as far past the last register as past any other.
     std::fill_n(line_.data(), across_.end() - across_.begin(), 0);
     for (int x = 0; x < padded_; ++x) {
       const int first = across_.first[x / kLanes * kLanes];
       offsets_.data()[x] = across_.first[std::min(x, across_.outputs - 1)] - first;
+      reach_ = std::max(reach_, offsets_.data()[x]);
     }
   }
 
@@ -210,7 +212,11 @@ class Resampled final : public Rows {
     const int first = down_.first[row] - down_.begin();
     terms_.clear();
     for (int tap = 0; tap < down_.count; ++tap) {
-      if (const float weight = down_.weight(tap)[row]) terms_.push_back({filtered(first + tap), weight});
+      if (const float weight = down_.weight(tap)[row]) {
+        const Vector* source_row = filtered(first + tap);
+        Term& term = terms_.emplace_back();
+        term.row = source_row, term.weight = weight;
+      }
     }
     if (row + 1 < down_.outputs) {
       const int next = down_.first[row + 1] - down_.begin();
@@ -229,14 +235,14 @@ class Resampled final : public Rows {
 
   template <class Terms>
   void add_rows(const Terms& terms, Pixel* to) const {
+    size_t at = 0;
     for_each_vector(0, across_.outputs, [&](int64_t x, int count) YK_LAMBDA {
-      const int64_t at = 3 * (static_cast<uint64_t>(x) / kLanes);
-      Vector sums[3];
-      for (int c = 0; c < 3; ++c) sums[c] = terms[0].row[at + c] * terms[0].weight;
-      for (size_t tap = 1; tap < terms.size(); ++tap) {
-        for (int c = 0; c < 3; ++c) sums[c] += terms[tap].row[at + c] * terms[tap].weight;
+      Vector sums[3] = {half_level(0), half_level(1), half_level(2)};
+      for (const Term& term : terms) {
+        for (int c = 0; c < 3; ++c) sums[c] = multiply_add(term.row[at + c], term.weight, sums[c]);
       }
       store_lanes(to + x, from_scaled(sums), count);
+      at += 3;
     });
   }
 
@@ -246,28 +252,31 @@ class Resampled final : public Rows {
     Vector* to = reinterpret_cast<Vector*>(filtered_.data() + int64_t{3} * padded_ * slot);
     if (std::exchange(held_[slot], row) != row) {
       source_->read(row, line_.data());
-      across_.count == 2 ? filter(std::integral_constant<int, 2>{}, to) : filter(across_.count, to);
+      if (across_.count != 2) {
+        filter(across_.count, reach_, to);
+      } else if (reach_ < 2 * kLanes) {  // the usual zooms, with no inner loops
+        filter(std::integral_constant<int, 2>{}, std::integral_constant<int, 2 * kLanes - 1>{}, to);
+      } else {
+        filter(std::integral_constant<int, 2>{}, reach_, to);
+      }
     }
     return to;
   }
 
-  template <class Count>
-  void filter(Count taps, Vector* to) {
+  template <class Count, class Reach>
+  void filter(Count taps, Reach reach, Vector* to) {
     const Pixel* line = line_.data();
     const int32_t *offsets = offsets_.data(), *first = across_.first.data();
     const float* weights = across_.weight(0);
-    const int begin = across_.begin();
+    const int begin = across_.begin(), count = taps;
     for (int64_t x = 0, padded = padded_; x < padded; x += kLanes, to += 3) {
-      const auto term = [&](int tap, Vector(&channels)[3]) YK_LAMBDA {
-        const Ints pixels = pick(line + (first[x] - begin + tap), offsets + x, offsets[x + kLanes - 1]);
+      const Pixel* from = line + (first[x] - begin);
+      Vector sums[3] = {};
+#pragma GCC unroll 2
+      for (int tap = 0; tap < count; ++tap) {
+        const Ints pixels = pick(from + tap, offsets + x, reach);
         const Vector weight = load(weights + tap * padded + x);
-        for (int c = 0; c < 3; ++c) channels[c] = scaled_channel(pixels, c) * weight;
-      };
-      Vector sums[3], next[3];
-      term(0, sums);
-      for (int tap = 1; tap < taps; ++tap) {
-        term(tap, next);
-        for (int c = 0; c < 3; ++c) sums[c] += next[c];
+        for (int c = 0; c < 3; ++c) sums[c] = multiply_add(scaled_channel(pixels, c), weight, sums[c]);
       }
       for (int c = 0; c < 3; ++c) to[c] = sums[c];
     }
@@ -275,7 +284,7 @@ class Resampled final : public Rows {
 
   RowsPointer source_;
   Taps across_, down_;
-  int padded_;
+  int padded_, reach_ = 0;   // the largest of the offsets
   Buffer<int32_t> offsets_;  // of each output's first tap, from that of its register's first output
   Buffer<Pixel> line_;
   Buffer<float> filtered_;
@@ -322,7 +331,8 @@ class Projected final : public Rows {
       Vector above[3], below[3];
       blend_pairs(upper + 2 * x, load(across + x), above);
       blend_pairs(lower + 2 * x, load(across + x), below);
-      for (int c = 0; c < 3; ++c) above[c] += (below[c] - above[c]) * load(down + x);
+      for (int c = 0; c < 3; ++c)
+        above[c] = multiply_add(below[c] - above[c], load(down + x), above[c] + half_level(c));
       store_lanes(to + x, from_scaled(above), count);
     });
   }
@@ -340,11 +350,11 @@ class Projected final : public Rows {
     for (int64_t x = 0, padded = padded_; x < padded; x += kLanes, column += static_cast<float>(kLanes)) {
       const Vector depth = column * steps[2] + starts[2];
       for (int axis = 0; axis < 2; ++axis) {
-        const Vector at =
-            clamped((column * steps[axis] + starts[axis]) / depth, 0, last[axis] + 1);  // NaN is 0
+        const Vector at = at_most(larger((column * steps[axis] + starts[axis]) / depth, Vector{}),
+                                  last[axis] + 1);  // NaN is 0
         const Ints whole = minimum(truncated(at), Ints{} + last[axis]);
         store_lanes(places + axis * padded + x, whole, kLanes);
-        store(fractions + axis * padded + x, smaller(at - to_floats(whole), splat<Vector>(1)));
+        store(fractions + axis * padded + x, at_most(at - to_floats(whole), 1));
       }
     }
   }
@@ -358,7 +368,7 @@ class Projected final : public Rows {
     const Ints left = lanes(evens), right = lanes(evens + 1);
     for (int c = 0; c < 3; ++c) {
       const Vector near = scaled_channel(left, c);
-      channels[c] = near + (scaled_channel(right, c) - near) * fraction;
+      channels[c] = multiply_add(scaled_channel(right, c) - near, fraction, near);
     }
   }
 

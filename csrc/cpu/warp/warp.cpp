@@ -114,20 +114,22 @@ void draw(const WarpOptions& options, const Array& out) {
   std::vector<RowsPointer> views;
   for (const PictureCanvas& canvas : options.canvases)
     views.push_back(view_rows(canvas, {0, 0, width, height}, fill));
-  const Output output(out);
+  const HsvScaler scaler(options.hsv.value_or(HsvGains{}), fill);
+  const Output output(out, options.flip_lr);
   const Buffer<Pixel> own(width), other(width);
   Pixel* row = own.data();
   fill_pixels(row, whole_vectors(width), fill);
   for (int y = 0; y < height; ++y) {
     if (y + 1 < height) views[0]->prefetch(y + 1);
+    const int line = options.flip_ud ? height - 1 - y : y;
+    output.prefetch(line);
     views[0]->read(y, row);
     if (views.size() > 1) {
       views[1]->read(y, other.data());
       mix_row(row, other.data(), width, options.weight);
     }
-    if (options.hsv) scale_hsv(row, width, *options.hsv, fill);
-    if (options.flip_lr) std::reverse(row, row + width);
-    output.write(options.flip_ud ? height - 1 - y : y, row);
+    if (options.hsv) scaler.scale(row, width);
+    output.write(line, row);
   }
 }
 
