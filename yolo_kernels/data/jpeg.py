@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import struct
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-_FRAME_MARKERS = b"\xc0\xc1\xc2"  # baseline, extended and progressive
+_FRAMES = b"\xc0\xc1\xc2"  # baseline, extended and progressive
+_SEGMENTS = _FRAMES + b"\xc4\xdb\xdd\xfe" + bytes(range(0xE0, 0xF0))  # and tables, comments and metadata
+_METADATA, _SCAN = 0xE1, 0xDA
 _SPARE_ROWS = 6  # for the filters of chroma upsampling and of resizing
 _REDUCTIONS = (8, 4, 2)
 # The decoder's reduction is the first step of a resize by area. With this factor left for the second, the two
@@ -65,17 +68,22 @@ def decode_jpeg(path: str | os.PathLike[str], share: float = 1.0, longer_side: i
 
 
 def _decode(content: bytes, share: float, longer_side: int) -> Decoded | None:
-    image = Image.open(io.BytesIO(content), formats=["JPEG"])
-    (width, height), orientation = image.size, _orientation(image)
-    if image.mode not in ("RGB", "L") or orientation not in _UPRIGHT:
+    at, has_metadata = _frame_header(content)
+    depth, height, width, components = struct.unpack_from(">BHHB", content, at - 1)
+    orientation = _orientation(content) if has_metadata else 1
+    is_too_large = width * height > 2 * (Image.MAX_IMAGE_PIXELS or math.inf)  # Pillow's own limit
+    if (
+        depth != 8
+        or components not in (1, 3)
+        or is_too_large
+        or not width * height
+        or orientation not in _UPRIGHT
+    ):
         return None
     most = max(width, height) / (_LEAST_SHRINKING * longer_side) if longer_side else 1
     reduction = next((each for each in _REDUCTIONS if each <= most and width % each == height % each == 0), 1)
 
     # The decoder stops after as many rows as the frame's header gives, and skips to the end of the file.
-    at = _height_offset(content)
-    if content[at : at + 4] != height.to_bytes(2, "big") + width.to_bytes(2, "big"):
-        return None
     rows = height // reduction
     if orientation == 1 and (needed := math.ceil(share * rows) + _SPARE_ROWS) < rows:
         rows = needed
@@ -84,10 +92,10 @@ def _decode(content: bytes, share: float, longer_side: int) -> Decoded | None:
         )
 
     # Pillow keeps colour in four bytes a pixel. An image that maps our array saves repacking them.
-    mode = "RGBX" if image.mode == "RGB" else "L"
+    mode = "RGBX" if components == 3 else "L"
     stored = _empty(height // reduction, width // reduction, len(mode))
     mapped = Image.frombuffer(mode, (width // reduction, rows), stored.data, "raw", mode, 0, 1)
-    mapped.frombytes(content, "jpeg", image.mode, "", reduction, 0)
+    mapped.frombytes(content, "jpeg", mode.removesuffix("X"), "", reduction, 0)
     if not mapped.readonly:  # it has made a copy of its own, and decoded into that
         return None
     pixels = stored[..., :3] if mode == "RGBX" else np.broadcast_to(stored, (*stored.shape[:2], 3))
@@ -107,22 +115,26 @@ def _empty(*shape: int) -> np.ndarray:
     return loan.reshape(shape)
 
 
-def _orientation(image: Image.Image) -> int | None:
+def _orientation(content: bytes) -> int | None:
     """None if XMP alone gives one, which some decoders follow and others do not."""
-    if not {"exif", "xmp"} & image.info.keys():
-        return 1
-    exif = Image.Exif()
+    image, exif = Image.open(io.BytesIO(content), formats=["JPEG"]), Image.Exif()
     exif.load(image.info.get("exif", b""))
     own = exif.get(ExifTags.Base.Orientation)
     has_other = own is None and image.getexif().get(ExifTags.Base.Orientation, 1) != 1
     return None if has_other else own or 1
 
 
-def _height_offset(content: bytes) -> int:
-    """Each segment is 0xFF, a marker and a length. In the frame's, a depth and then the height follow."""
-    at = 2
-    while content[at] == 0xFF:
-        if content[at + 1] in _FRAME_MARKERS:
-            return at + 5
-        at += 2 + int.from_bytes(content[at + 2 : at + 4], "big")
-    raise ValueError("the segments are not back to back")
+def _frame_header(content: bytes) -> tuple[int, bool]:
+    """Where the picture's height is, and whether there is EXIF or XMP. Pillow's own parser takes 30 µs.
+
+    Each segment is 0xFF, a marker and a length. In a frame's, depth, height, width and components follow.
+    """
+    at, frames, has_metadata = 2, [], False
+    while (marker := content[at + 1]) != _SCAN:
+        if content[at] != 0xFF or marker not in _SEGMENTS:
+            raise ValueError("it has an unusual segment, or bytes between two")
+        frames += [at + 5] * (marker in _FRAMES)
+        has_metadata |= marker == _METADATA
+        at += 2 + max(int.from_bytes(content[at + 2 : at + 4], "big"), 2)
+    [frame] = frames
+    return frame, has_metadata

@@ -3,7 +3,20 @@
 from collections.abc import Callable, Iterable
 
 from ..case import Case, Setup
-from . import aligned_loss, detection, edited, frozen, head, host, layers, loss, model, training, ultralytics
+from . import (
+    aligned_loss,
+    detection,
+    edited,
+    frozen,
+    head,
+    host,
+    layers,
+    loader,
+    loss,
+    model,
+    training,
+    ultralytics,
+)
 
 FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "sppf": layers.sppf,
@@ -24,6 +37,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "frozen": frozen.frozen,
     "step": model.step,
     "autocast": model.autocast_step,
+    "loader": loader.loader,
     "edited": edited.edited_models,
     "training": training.training,
     "ultralytics": ultralytics.models,
