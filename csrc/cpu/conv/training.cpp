@@ -23,13 +23,16 @@ void pack_and_convolve(const Input& input, const Tensor& weight, const Geometry&
 void convolve_with_stats(const std::vector<Operand>& operands, const Tensor& weight, const Geometry& geometry,
                          const Tensor& out, const std::vector<OutputGroup>& groups) {
   const Input input(operands);
-  const Strategy strategy =
-      choose_algorithm(weight, geometry, {out.shape[0], out.shape[2], out.shape[3]}, false, out.dtype);
   const int64_t outputs = weight.shape[0], columns = ceil_div(outputs, kLanes);
+  const bool has_few_pixels = out.elements() / outputs <= kFewPixels;
+  // Many pixels repay the slower packing of int16 as if it were done once. Few must not get int16, whose
+  // scales would depend on the pieces below, and so on the number of threads.
+  const bool ignores_packing = out.dtype == Dtype::bfloat16 && !has_few_pixels;
+  const Strategy strategy = choose_algorithm(weight, geometry, {out.shape[0], out.shape[2], out.shape[3]},
+                                             ignores_packing, out.dtype);
   const int64_t column_size = packed_weight_size(weight, {1}, strategy) / kLanes;
   const int64_t piece_columns =
       kPanelColumns * std::max<int64_t>(1, kPieceRegisters / column_size / kPanelColumns);
-  const bool has_few_pixels = out.elements() / outputs <= kFewPixels;
   const int threads = threads_for(weight.elements());
   BatchStats stats(out);
   prefer_huge_pages(out);

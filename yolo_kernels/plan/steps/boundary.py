@@ -8,6 +8,7 @@ so there it takes a copy.
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ...conv import operands as maps
@@ -24,6 +25,8 @@ from ..passes.base import Pass
 from ..passes.forward import Forward
 from ..passes.reference import Reference
 from .join import Join
+
+_MOST_COLOURS = 4
 
 
 def is_saved_by_stock(bound: BoundPlan, step: Step, needs: Collection[int]) -> bool:
@@ -43,10 +46,18 @@ def admit(bound: BoundPlan, inputs: Sequence[Tensor], private: Collection[Step] 
     admitted, dtype = {}, bound.schedule.dtype
     for step, x in zip(bound.plan.inputs, inputs, strict=True):
         is_ready = x.dtype == dtype and step not in private
-        admitted[step.result] = (
-            conform(x, True) if is_ready else empty(x, x.shape, dtype, channels_last=True).copy_(x)
-        )
+        admitted[step.result] = conform(x, True) if is_ready else _converted(x, dtype)
     return admitted
+
+
+def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    out = empty(x, x.shape, dtype, channels_last=True)
+    if not x.is_cpu or x.requires_grad or x.shape[1] > _MOST_COLOURS or not x.is_contiguous():
+        return out.copy_(x)
+    # One copy of a planar image would cast three values at a time, and take three times as long.
+    for target, plane in zip(out.unbind(1), x.to(dtype).unbind(1), strict=True):
+        target.copy_(plane)
+    return out
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,6 +50,7 @@ class MethodTransforms final : public Transforms {
   static constexpr int kProductSide = Method::kOutput.kColumns, kFilterSide = Method::kFilter.kRows;
   static constexpr int kTapSide = Method::kFilter.kColumns, kTaps = kTapSide * kTapSide;
   static constexpr bool kIsPointwise = kWindow == 1;
+  static_assert(kTile == 1 || Traits::kSuitsWinograd);
   // A direct convolution takes this many pixels through one register of channels before it goes to the next.
   static constexpr int64_t kRun = 16;
 
@@ -67,47 +68,21 @@ class MethodTransforms final : public Transforms {
   }
 
   void read_products(const Partition& partition, const TileBlock& block, float* memory) const override {
-    const Products<Traits> products(partition, memory);
-    const int64_t height = partition.height, width = partition.width, scale = partition.scale;
-    int64_t first = 0;  // the group's first output channel
+    Products<Traits> products(partition, memory);
     for (const OutputGradReader& group : partition.groups) {
-      int64_t done = 0;
-      auto read = [&](const Region& tile, int64_t tiles) {
-        const int64_t corner = ((tile.image * height + tile.top) * scale * width + tile.left) * scale;
-        const int64_t rows = height - tile.top, pixels = width - tile.left;
-        group.for_each_column([=](int64_t c, auto gradient) YK_LAMBDA {
-          if constexpr (kTile == 1) {
-            Vector sums[kRun];  // over the pixels that an upsampled one stands for
-            for (int64_t y = 0; y < scale; ++y) {
-              for (int64_t x = 0; x < scale; ++x) {
-                for (int64_t i = 0; i < tiles; ++i) {
-                  Vector value = gradient(corner + (y * width + i) * scale + x);
-                  if (x || y) value += sums[i];
-                  if (x + y < 2 * (scale - 1)) {
-                    sums[i] = value;
-                  } else {
-                    products.store(done + i, first + c, value);
-                  }
-                }
-              }
-            }
-          } else {
-            transform_square<kTransposed<Method::kOutput>>(
-                [&](int y, int x) YK_LAMBDA {
-                  return y < rows && x < pixels ? gradient(corner + y * width + x) : Vector{};
-                },
-                [&](int y, int x, Vector value)
-                    YK_LAMBDA { products.of(y * kProductSide + x).store(done, first + c, value); });
-          }
-        });
-        done += tiles;
-      };
-      partition.tiling.for_each_strip(block.first, block.tiles, kTile == 1 ? kRun : 1, read);
-      first += group.channels;
+      if constexpr (kTile > 1) {
+        read_tiles(partition, block, group, products);
+      } else if constexpr (Traits::kDepth == 1) {
+        read_cells(partition, block, group, products);
+      } else {
+        const bool has_pairs = partition.scale == 1 && block.tiles % 2 == 0;
+        has_pairs ? read_pairs(block, group, products) : read_cells(partition, block, group, products);
+      }
+      products = products.from_channel(group.channels);
     }
-    for (int product = 0; first % Traits::kDepth && product < kProductSide * kProductSide; ++product) {
-      for (int64_t i = 0; i < block.tiles; ++i) *products.of(product).by_row(i, first) = {};  // the last pair
-    }
+    // In dgrad, a last channel with no partner is paired with zeros.
+    for (int64_t i = 0; partition.outputs % Traits::kDepth && i < block.tiles; ++i)
+      *products.by_row(i, 0) = {};
   }
 
   // The lanes past a panel's last channel are multiplied too, and dropped.
@@ -224,6 +199,63 @@ class MethodTransforms final : public Transforms {
   }
 
  private:
+  static void read_tiles(const Partition& partition, const TileBlock& block, const OutputGradReader& group,
+                         const Products<Traits> products) {
+    const int64_t height = partition.height, width = partition.width;
+    int64_t done = 0;
+    partition.tiling.for_each_strip(block.first, block.tiles, 1, [&](const Region& tile, int64_t) {
+      const int64_t corner = (tile.image * height + tile.top) * width + tile.left;
+      const int64_t rows = height - tile.top, pixels = width - tile.left;
+      group.for_each_column([=](int64_t c, auto gradient) YK_LAMBDA {
+        transform_square<kTransposed<Method::kOutput>>(
+            [&](int y, int x)
+                YK_LAMBDA { return y < rows && x < pixels ? gradient(corner + y * width + x) : Vector{}; },
+            [&](int y, int x, Vector value)
+                YK_LAMBDA { products.of(y * kProductSide + x).store(done, c, value); });
+      });
+      ++done;
+    });
+  }
+
+  // As `read_cells` with no upsampling, two pixels at a time.
+  static void read_pairs(const TileBlock& block, const OutputGradReader& group,
+                         const Products<Traits> products) {
+    for (int64_t begin = 0, first = block.first; begin < block.tiles; begin += kRun) {
+      group.for_each_column([=, end = std::min(block.tiles, begin + kRun)](int64_t c, auto gradient)
+                                YK_LAMBDA {
+                                  for (int64_t i = begin; i < end; i += 2)
+                                    products.store_pair(i, c, gradient(first + i), gradient(first + i + 1));
+                                });
+    }
+  }
+
+  // Each tile is a *cell*: the pixels of the output that share one of an upsampled operand's.
+  static void read_cells(const Partition& partition, const TileBlock& block, const OutputGradReader& group,
+                         const Products<Traits> products) {
+    const int64_t height = partition.height, width = partition.width, scale = partition.scale;
+    int64_t done = 0;
+    partition.tiling.for_each_strip(block.first, block.tiles, kRun, [&](const Region& cells, int64_t count) {
+      const int64_t corner = ((cells.image * height + cells.top) * scale * width + cells.left) * scale;
+      group.for_each_column([=](int64_t c, auto gradient) YK_LAMBDA {
+        Vector sums[kRun];
+        for (int64_t y = 0; y < scale; ++y) {
+          for (int64_t x = 0; x < scale; ++x) {
+            for (int64_t i = 0; i < count; ++i) {
+              Vector value = gradient(corner + (y * width + i) * scale + x);
+              if (x || y) value += sums[i];
+              if (x + y < 2 * (scale - 1)) {
+                sums[i] = value;
+              } else {
+                products.store(done + i, c, value);
+              }
+            }
+          }
+        }
+      });
+      done += count;
+    });
+  }
+
   // `transform_square`, for a matrix that is the identity in a direct convolution.
   template <const auto& kMatrix, class Read, class Write>
   static YK_INLINE void transform_window(Read read, Write write) {

@@ -49,23 +49,23 @@ class Products {
   using Input = typename Traits::Input;
 
   Products(const Partition& partition, float* memory)
-      : memory_(memory),
+      : by_depth_(memory),
+        by_row_(reinterpret_cast<Input*>(memory + (Traits::kDepth - 1) * partition.block_tiles / 2 *
+                                                      partition.tile_step)),
         tile_step_(partition.tile_step),
-        product_step_(partition.product_step),
-        copy_(Traits::kDepth == 1 ? 0 : partition.block_tiles / 2 * tile_step_) {}
+        product_step_(partition.product_step) {}
 
   YK_INLINE Products of(int product) const {
-    Products other = *this;
-    other.memory_ += product * product_step_;
-    return other;
+    return shifted(product * product_step_, product * product_step_ * Traits::kDepth);
   }
+  Products from_channel(int64_t channel) const { return shifted(channel, channel); }
 
   // For wgrad, and for dgrad.
   YK_INLINE float* by_depth(uint64_t tile, int64_t channel) const {
-    return memory_ + tile / Traits::kDepth * tile_step_ + channel;
+    return by_depth_ + tile / Traits::kDepth * tile_step_ + channel;
   }
   YK_INLINE Input* by_row(int64_t tile, int64_t channel) const {
-    return reinterpret_cast<Input*>(memory_ + copy_) + tile * tile_step_ + channel;
+    return by_row_ + tile * tile_step_ + channel;
   }
 
   YK_INLINE void store(int64_t tile, int64_t channel, Vector values) const {
@@ -73,9 +73,24 @@ class Products {
     if constexpr (Traits::kDepth > 1) store_lanes(by_row(tile, channel), rounded(values), kLanes);
   }
 
+  // As `store` for an even tile and the next, in bfloat16.
+  YK_INLINE void store_pair(int64_t tile, int64_t channel, Vector even, Vector odd) const {
+    const Shorts first = rounded(even), second = rounded(odd);
+    store_lanes(by_depth(tile, channel), Traits::pair_of(to_ints(first), to_ints(second)), kLanes);
+    store_lanes(by_row(tile, channel), first, kLanes);
+    store_lanes(by_row(tile + 1, channel), second, kLanes);
+  }
+
  private:
-  float* memory_;
-  int64_t tile_step_, product_step_, copy_;
+  YK_INLINE Products shifted(int64_t by_depth, int64_t by_row) const {
+    Products other = *this;
+    other.by_depth_ += by_depth, other.by_row_ += by_row;
+    return other;
+  }
+
+  float* by_depth_;
+  Input* by_row_;
+  int64_t tile_step_, product_step_;
 };
 
 class Transforms {
