@@ -117,14 +117,14 @@ def planted(name):
         ("pool_backward", torch.bfloat16, {"gradients"}),
         ("loss_forward", torch.float32, {"loss"}),
         ("convolve_with_stats", torch.float32, {"training outputs", "buffers"}),
-        ("convolve_backward", torch.float32, {"gradients"}),
+        ("convolution_gradients", torch.float32, {"gradients"}),
     ],
 )
 def test_a_kernel_that_is_one_percent_off_fails(kernel, dtype, groups):
     with planted(kernel), without_plan_replays():
         report = check(yk.models.build(CONFIG), dtype=dtype)
     assert not report.errors and not report
-    assert groups == wrong_groups(report) if "backward" in kernel else groups <= wrong_groups(report)
+    assert groups == wrong_groups(report) if groups == {"gradients"} else groups <= wrong_groups(report)
 
 
 def test_a_fault_of_the_frozen_model_alone_fails(monkeypatch):

@@ -44,7 +44,7 @@ def parse_options(arguments: Sequence[str] | None) -> tuple[Namespace, dict[str,
     add("--cache", nargs="?", const="ram", choices=["ram"], help="keep the scaled pictures in memory")
     add("--noval", action="store_true", help="score only the last epoch")
     add("--noautoanchor", action="store_true", help="keep the anchors even if they do not suit the data")
-    add("--noplots", action="store_true", help="do not plot the curves")
+    add("--noplots", action="store_true", help="do not plot the curves or the first batch")
     add("--seed", type=count, default=0, help="of the new weights, the order and the augmentation")
     add("--project", default="runs/train", help="the folder that holds the runs")
     add("--name", default="exp", help="the run's folder; a number is added if it exists")
