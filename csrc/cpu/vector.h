@@ -183,6 +183,11 @@ template <class Half>
 YK_INLINE Vector widen(Shorts halves) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<Half, Float16>) return _mm512_cvtph_ps(bit_cast<__m256i>(halves));
+  if constexpr (std::is_same_v<Half, BFloat16>) {  // one shuffle moves each value to the top of its lane
+    const Ints sources = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    return bit_cast<Vector>(_mm512_maskz_permutexvar_epi16(
+        0xaaaaaaaa, bit_cast<__m512i>(sources), _mm512_castsi256_si512(bit_cast<__m256i>(halves))));
+  }
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<Half, Float16>) return _mm256_cvtph_ps(bit_cast<__m128i>(halves));
 #endif
@@ -327,15 +332,38 @@ YK_INLINE void with_constant(int count, Body body) {
   if constexpr (Largest > 1) with_constant<Largest - 1>(count, body);
 }
 
+// The chosen lanes of two registers side by side.
+template <int... Lane, class Register>
+YK_INLINE Register shuffle(Register a, Register b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Lane...});
+#endif
+}
+
 // a[First], b[First], a[First + 1], b[First + 1], ...
 template <int First, class Register, int... Lane>
 YK_INLINE Register interleave(Register a, Register b, std::integer_sequence<int, Lane...>) {
-  constexpr int kCount = sizeof...(Lane);
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kCount)...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){(First + Lane / 2 + Lane % 2 * kCount)...});
-#endif
+  return shuffle<(First + Lane / 2 + Lane % 2 * int(sizeof...(Lane)))...>(a, b);
+}
+
+// Register `Part` of a[0], b[0], c[0], a[1], b[1], c[1], ...
+template <int Part, int... Lane>
+YK_INLINE Vector interleave(Vector a, Vector b, Vector c, std::integer_sequence<int, Lane...>) {
+  constexpr int kFirst = Part * kLanes;
+  const Vector two = shuffle<((kFirst + Lane) / 3 + (kFirst + Lane) % 3 % 2 * kLanes)...>(a, b);
+  return shuffle<((kFirst + Lane) % 3 < 2 ? Lane : kLanes + (kFirst + Lane) / 3)...>(two, c);
+}
+
+// The low 16 bits of each lane of `a`, and then those of `b`.
+template <int... Half>
+YK_INLINE Ints low_halves(Ints a, Ints b, std::integer_sequence<int, Half...>) {
+  using Halves = int16_t __attribute__((vector_size(sizeof(Ints))));
+  return bit_cast<Ints>(shuffle<(2 * Half)...>(bit_cast<Halves>(a), bit_cast<Halves>(b)));
+}
+YK_INLINE Ints low_halves(Ints a, Ints b) {
+  return low_halves(a, b, std::make_integer_sequence<int, 2 * kLanes>{});
 }
 
 // Gives every lane the combination of all the lanes.

@@ -51,13 +51,12 @@ void convolve_depthwise(const Input& input, const float* packed, const Geometry&
     const NextLines lines(input, output, tiling, {task.first_row, 1, task.next_rows, 0, output.panels.parts},
                           kept_rows);
     LinePrefetcher prefetcher(lines, columns * ceil_div(width, RowStencil::kRun));
+    static constexpr int64_t kRunOffsets[RowStencil::kRun] = {0, 1, 2, 3, 4, 5, 6, 7};
     const int64_t row_start = task.first_row * width;
     for (int64_t column = 0; column < columns; ++column) {
       auto write_run = [&](int64_t first, const Vector* sums, int count) YK_LAMBDA {
         prefetcher.advance();
-        output.columns[column].write([&](auto finish) YK_LAMBDA {
-          for (int i = 0; i < count; ++i) finish(row_start + first + i, sums[i]);
-        });
+        output.columns[column].write(sums, count, row_start + first, kRunOffsets);
       };
       stencil.apply(column * kLanes, packed + column * taps * kLanes, width, write_run);
     }

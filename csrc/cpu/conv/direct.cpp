@@ -8,6 +8,7 @@ namespace yk::YK_ISA {
 namespace {
 
 constexpr int kBlockRows = 96;
+constexpr int kFinishedRows = 4 * kPanelRows;  // go through the epilogue at once
 
 struct Segment {
   const void* rows[kBlockRows];
@@ -36,10 +37,14 @@ struct Cells {
 template <class Traits, int Columns>
 YK_INLINE void sum_group(Vector (&sums)[kPanelRows][Columns], const Block& block, int first,
                          const float* weights, Prefetcher& prefetcher) {
+  // One column has too few sums to hide the latency of a dot product, so alternate steps get their own.
+  constexpr bool kAlternates = Columns == 1 && Traits::kDepth > 1;
+  Vector others[kPanelRows][Columns] = {};
   for (const Segment* segment = block.segments; segment < block.segments + block.segment_count; ++segment)
-    accumulate<Traits>(sums, segment->rows + first,
+    accumulate<Traits>(sums, kAlternates ? others : sums, segment->rows + first,
                        offset_by(weights, segment->first * Columns * sizeof(typename Traits::Weights)),
                        segment->depth, prefetcher);
+  if (kAlternates) unrolled<kPanelRows>([&](int row) YK_LAMBDA { sums[row][0] += others[row][0]; });
 }
 
 template <class Traits, int Columns>
@@ -54,7 +59,8 @@ __attribute__((noinline)) void multiply_panel(const Block& block, Cells& cells, 
       cells.sums[first + i / Columns][i % Columns] = sums[i / Columns][i % Columns];
     });
   }
-  for (int first = 0; first < block.rows; first += kPanelRows) {
+  Vector finished[Columns][kFinishedRows];
+  for (int first = 0, waiting = 0; first < block.rows; first += kPanelRows) {
     Vector sums[kPanelRows][Columns] = {};
     if (cells.block.rows) {
       unrolled<kSums>([&](int i) YK_LAMBDA {
@@ -62,15 +68,15 @@ __attribute__((noinline)) void multiply_panel(const Block& block, Cells& cells, 
       });
     }
     sum_group<Traits>(sums, block, first, weights, prefetcher);
-    Vector finished[Columns][kPanelRows];
-    unrolled<kSums>([&](int i)
-                        YK_LAMBDA { finished[i % Columns][i / Columns] = sums[i / Columns][i % Columns]; });
-    const int rows = std::min(kPanelRows, block.rows - first);
-#pragma GCC unroll 1
-    for (int column = 0; column < Columns; ++column) {
-      columns[column].write([&](auto finish) YK_LAMBDA {
-        for (int row = 0; row < rows; ++row) finish(block.pixels[first + row], finished[column][row]);
-      });
+    unrolled<kSums>([&](int i) YK_LAMBDA {
+      finished[i % Columns][waiting + i / Columns] = sums[i / Columns][i % Columns];
+    });
+    waiting += kPanelRows;
+    if (const int end = first + kPanelRows, begin = end - waiting;
+        waiting == kFinishedRows || end >= block.rows) {
+      for (int column = 0; column < Columns; ++column)
+        columns[column].write(finished[column], std::min(end, block.rows) - begin, 0, block.pixels + begin);
+      waiting = 0;
     }
   }
   shared_prefetcher = prefetcher;
@@ -80,14 +86,17 @@ template <class Traits>
 class DirectConvolution {
   using Element = typename Traits::Input;
 
+  // The last multiply-add of a kernel's row may read so many inputs past it, with weights of zero.
+  static constexpr int kSpare = Traits::kDepth - 1;
+
  public:
   DirectConvolution(const Input& input, const float* packed, const Geometry& geometry, const Output& output)
       : input_(input),
         output_(output),
         geometry_(geometry),
         packed_(packed),
-        channels_(ceil_div(input.channels, Traits::kDepth) * Traits::kDepth),
-        depth_(channels_ / Traits::kDepth * geometry.kernel[0] * geometry.kernel[1]) {}
+        row_depth_(ceil_div(input.channels * geometry.kernel[1], Traits::kDepth)),
+        depth_(row_depth_ * geometry.kernel[0]) {}
 
   void run() const {
     int largest_scale = 1;
@@ -102,9 +111,8 @@ class DirectConvolution {
     const int cell_pixels = in_place ? largest_scale * largest_scale : 1;
     const int64_t segments = in_place ? input_.operands.size() : geometry_.kernel[0];
     const int64_t table = whole_vectors(segments * sizeof(Segment) / sizeof(float));
-    const int64_t copies = kBlockRows * geometry_.kernel[0] *
-                           std::max(geometry_.kernel[1], geometry_.stride[1]) * channels_ * sizeof(Element) /
-                           sizeof(float);
+    const int64_t window_row = std::max(geometry_.kernel[1], geometry_.stride[1]) * input_.channels + kSpare;
+    const int64_t copies = kBlockRows * geometry_.kernel[0] * window_row * sizeof(Element) / sizeof(float);
     const Tiling tiling(output_, geometry_, in_place ? largest_scale : 1);
     const Work work{tiling.count,
                     output_.panels.parts,
@@ -174,22 +182,24 @@ class DirectConvolution {
   // Neighbouring output pixels have overlapping windows, so each row of them reads from one copy.
   void copy_windows(const Tiling& tiling, const Task& task, Element* copies, Block& block) const {
     const std::array kernel = geometry_.kernel, stride = geometry_.stride;
-    const int64_t channels = channels_, row_depth = depth_ / kernel[0];
+    const int64_t channels = input_.channels, spare = channels % Traits::kDepth ? kSpare : 0;
     tiling.for_each_strip(task.first_row, task.rows, task.rows, [&](const Region& pixels, int64_t count) {
       const Region region = tiling.input_of(pixels);
-      const Window<Element> window{copies, region.width * channels, channels};
-      if (channels > input_.channels) memset(copies, 0, kernel[0] * window.row_step * sizeof(Element));
+      const Window<Element> window{copies, region.width * channels + spare, channels};
       input_.copy(region, window);
+      for (int y = 0; spare && y < kernel[0]; ++y) std::fill_n(window.at(y, region.width), kSpare, Element{});
       copies = window.at(kernel[0], 0);
-      for (int64_t i = 0; i < count; ++i, ++block.rows) {
-        block.pixels[block.rows] = task.first_row + block.rows;
-        for (int y = 0; y < kernel[0]; ++y) block.segments[y].rows[block.rows] = window.at(y, i * stride[1]);
+      for (int y = 0; y < kernel[0]; ++y) {
+        const void** const rows = block.segments[y].rows + block.rows;
+        for (int64_t i = 0; i < count; ++i) rows[i] = window.at(y, i * stride[1]);
       }
+      block.rows += count;
     });
+    std::iota(block.pixels, block.pixels + block.rows, task.first_row);
     block.segment_count = kernel[0];
     for (int y = 0; y < kernel[0]; ++y) {
-      block.segments[y].depth = row_depth;
-      block.segments[y].first = y * row_depth;
+      block.segments[y].depth = row_depth_;
+      block.segments[y].first = y * row_depth_;
     }
     fill_last_group(block.segments, kernel[0], block.rows);
   }
@@ -219,8 +229,7 @@ class DirectConvolution {
   const Output& output_;
   const Geometry geometry_;
   const float* const packed_;
-  const int64_t channels_;  // with zeros that fill the last multiply-add
-  const int64_t depth_;
+  const int64_t row_depth_, depth_;  // the multiply-adds of one row of the kernel, and of all of it
 };
 
 }  // namespace

@@ -26,33 +26,45 @@ struct Column {
   int channels;
   Activation activation;
 
-  // Calls body(finish), where finish(pixel, sum) completes and stores one register. Whole columns of one
-  // dtype with SiLU or no activation get a copy of the body that branches on none of these.
-  template <class Body>
-  YK_INLINE void write(Body body) const {
-    auto with = [&, self = *this](Activation activation, int count, Dtype dtype,
-                                  Dtype residual_dtype) YK_LAMBDA {
-      body([&](int64_t pixel, Vector sum) YK_LAMBDA {
-        Vector y = self.affine.forward(activation, sum);
-        if (self.residual) {
-          with_map_type(residual_dtype, [&](auto element) YK_LAMBDA {
-            y += load(static_cast<const decltype(element)*>(self.residual) + pixel * self.residual_step,
-                      count);
-          });
-        }
-        with_map_type(dtype, [&](auto element) YK_LAMBDA {
-          store_map(static_cast<decltype(element)*>(self.out) + pixel * self.out_step, y, count);
-        });
+  // `write` for this kind of column. See epilogue.cpp.
+  using Writer = void(const Column&, const Vector* sums, int count, int64_t first, const int64_t* offsets,
+                      Vector unit);
+  Writer* writer = nullptr;
+
+  // Whether it fills a register, and has one dtype.
+  YK_INLINE bool is_whole() const { return channels == kLanes && dtype == residual_dtype; }
+
+  // A copy of a whole column. Constant arguments take the branches out of its `finish`.
+  YK_INLINE Column as_whole(ActivationKind kind, Dtype own) const {
+    Column known = *this;
+    known.activation.kind = kind, known.dtype = known.residual_dtype = own, known.channels = kLanes;
+    return known;
+  }
+
+  // A copy for sums in which 1 stands for `unit`.
+  YK_INLINE Column scaled(Vector unit) const {
+    Column copy = *this;
+    copy.affine.scale *= unit;
+    return copy;
+  }
+
+  // Completes and stores one register.
+  YK_INLINE void finish(int64_t pixel, Vector sum) const {
+    Vector y = affine.forward(activation, sum);
+    if (residual) {
+      with_map_type(residual_dtype, [&](auto element) YK_LAMBDA {
+        y += load(static_cast<const decltype(element)*>(residual) + pixel * residual_step, channels);
       });
-    };
-    auto with_whole = [&](ActivationKind kind) YK_LAMBDA {
-      dtype == Dtype::float32 ? with({kind, 0}, kLanes, Dtype::float32, Dtype::float32)
-                              : with({kind, 0}, kLanes, Dtype::bfloat16, Dtype::bfloat16);
-    };
-    const bool is_usual = channels == kLanes && dtype == residual_dtype;
-    if (is_usual && activation.kind == ActivationKind::silu) return with_whole(ActivationKind::silu);
-    if (is_usual && activation.kind == ActivationKind::none) return with_whole(ActivationKind::none);
-    with(activation, channels, dtype, residual_dtype);
+    }
+    with_map_type(dtype, [&](auto element) YK_LAMBDA {
+      store_map(static_cast<decltype(element)*>(out) + pixel * out_step, y, channels);
+    });
+  }
+
+  // Finishes `count` registers, whose pixels are first + offsets[i].
+  YK_INLINE void write(const Vector* sums, int count, int64_t first, const int64_t* offsets,
+                       Vector unit = splat<Vector>(1.0f)) const {
+    writer(*this, sums, count, first, offsets, unit);
   }
 };
 
@@ -65,28 +77,7 @@ struct Output {
   EvenSplit panels;
   BatchStats* stats = nullptr;  // to take in training: see statistics.h
 
-  explicit Output(const std::vector<Result>& results)
-      : results(results),
-        images(results[0].out.shape[0]),
-        height(results[0].out.shape[2]),
-        width(results[0].out.shape[3]) {
-    for (const auto& [out, norm, residual] : results) {
-      const MapLayout<int64_t> layout(out, true), residual_layout(residual, true);
-      for (int64_t first = 0; first < layout.channels; first += kLanes) {
-        const int count = std::min<int64_t>(kLanes, layout.channels - first);
-        columns.push_back({{norm, first, count},
-                           out.as<char>() + first * out.element_bytes(),
-                           residual ? residual.as<char>() + first * residual.element_bytes() : nullptr,
-                           layout.pixel_step,
-                           residual_layout.pixel_step,
-                           out.dtype,
-                           residual ? residual.dtype : out.dtype,
-                           count,
-                           norm.nonlinearity()});
-      }
-    }
-    panels = EvenSplit::at_most(columns.size(), kPanelColumns);
-  }
+  explicit Output(const std::vector<Result>& results);
 
   // How often, at most, a group of rows advances the prefetcher on its way through some panels.
   int64_t steps(int64_t first_panel, int64_t last_panel, int64_t depth) const {

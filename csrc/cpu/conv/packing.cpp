@@ -114,8 +114,31 @@ void for_each_kernel(const WeightReader& reader, int64_t filters, int rows, floa
   });
 }
 
+// Where the channels do not fill whole multiply-adds, those run on from one tap to the next along each row of
+// the kernel. That is how a row of pixels lies in memory.
 template <class Traits>
-void pack_taps(const WeightReader& reader, float* packed) {
+void pack_rows(const WeightReader& reader, int64_t height, float* packed) {
+  const int64_t width = reader.taps / height, row_depth = ceil_div(width * reader.inputs, Traits::kDepth),
+                depth = height * row_depth;
+  const EvenSplit panels = EvenSplit::at_most(reader.columns.size(), kPanelColumns);
+  parallel_for(panels.total, threads_for(panels.total * depth * kLanes), [&](int64_t column) {
+    std::vector<Vector> rows(depth * Traits::kDepth);
+    reader.for_each_input(column, [&](int64_t input, const Vector* taps) {
+      for (int tap = 0; tap < reader.taps; ++tap)
+        rows[tap / width * row_depth * Traits::kDepth + tap % width * reader.inputs + input] = taps[tap];
+    });
+    const int64_t panel = panels.part_of(column), first = panels.begin(panel);
+    for (int64_t k = 0; k < depth; ++k)
+      store_lanes(packed + (first * depth + k * panels.size(panel) + column - first) * kLanes,
+                  Traits::pack(&rows[k * Traits::kDepth]), kLanes);
+  });
+}
+
+template <class Traits>
+void pack_taps(const WeightReader& reader, int64_t height, float* packed) {
+  if constexpr (Traits::kDepth > 1) {
+    if (reader.inputs % Traits::kDepth) return pack_rows<Traits>(reader, height, packed);
+  }
   const int64_t taps = reader.taps, depth = ceil_div(reader.inputs, Traits::kDepth);
   for_each_kernel<Traits>(reader, taps, 1, packed, [=](const Kernels own) {
     for (int64_t tap = 0; tap < taps; ++tap) {
@@ -223,11 +246,13 @@ void pack_fixed_point(const WeightReader& reader, float* packed) {
 
 int64_t packed_weight_size(const Tensor& weight, const GroupWidths& widths, Strategy strategy) {
   const int64_t columns = panels_of(widths).total, inputs = weight.shape[1];
-  int64_t filters = weight.shape[2] * weight.shape[3], size = 0;
+  int64_t size = 0;
   with_traits(strategy, [&](auto traits) {
-    with_winograd<decltype(traits)>(
-        strategy.algorithm, [&](auto method) { filters = method.kFilters * method.kFold * method.kFold; });
-    size = columns * kLanes * ceil_div(inputs, traits.kDepth) * filters;
+    int64_t depth = weight.shape[2] * ceil_div(weight.shape[3] * inputs, traits.kDepth);
+    with_winograd<decltype(traits)>(strategy.algorithm, [&](auto method) {
+      depth = method.kFilters * ceil_div(inputs * method.kFold * method.kFold, traits.kDepth);
+    });
+    size = columns * kLanes * depth;
     if (traits.kIsFixedPoint) size += FixedPointScales<float>::floats(columns, inputs);
   });
   return size;
@@ -240,7 +265,8 @@ void pack_weight(const Tensor& weight, const GroupWidths& widths, Strategy strat
   with_traits(strategy, [&](auto traits) {
     using Traits = decltype(traits);
     if constexpr (Traits::kSuitsDirect) {
-      if (strategy.algorithm == Algorithm::direct) pack_taps<Traits>(reader, packed.as<float>());
+      if (strategy.algorithm == Algorithm::direct)
+        pack_taps<Traits>(reader, weight.shape[2], packed.as<float>());
     }
     with_winograd<Traits>(strategy.algorithm, [&](auto method) {
       if constexpr (Traits::kIsFixedPoint) {

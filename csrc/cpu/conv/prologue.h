@@ -220,6 +220,21 @@ struct Input {
     }
   }
 
+  // A row of a planar image of three colours, as it usually arrives.
+  template <class From, class To>
+  static void interleave_planes(const From* from, int64_t plane_step, int64_t pixels, To* to) {
+    for_each_vector(0, pixels, [&](int64_t x, int count) YK_LAMBDA {
+      const Vector a = load(from + x, count), b = load(from + plane_step + x, count),
+                   c = load(from + 2 * plane_step + x, count);
+      unrolled<3>([&](auto part) YK_LAMBDA {
+        if (const int left = 3 * count - part * kLanes; left > 0)
+          store_map(to + 3 * x + part * kLanes,
+                    interleave<part>(a, b, c, std::make_integer_sequence<int, kLanes>{}),
+                    std::min(left, kLanes));
+      });
+    });
+  }
+
   template <int Fold, class From, class To>
   static YK_INLINE void copy_pixels(const Tensor& map, int scale, const Region region, const Window<To> to,
                                     uint64_t down, uint64_t across) {
@@ -233,6 +248,8 @@ struct Input {
         const int64_t run = scale == 1 ? region.width : 1;
         for (int64_t x = 0; x < region.width; x += run)
           copy_run(source(x), from.pixel_step, run, channels, target(x), to.pixel_step);
+      } else if (Fold == 1 && scale == 1 && channels == 3 && from.pixel_step == 1 && to.pixel_step == 3) {
+        interleave_planes(source(0), channel_step, region.width, target(0));
       } else {
         for (int64_t c = 0; c < channels; ++c) {
 #pragma GCC unroll 4

@@ -81,7 +81,8 @@ class WinogradConvolution {
         for (int64_t i = 0; i < tiles;
              ++i, transformed += tile_step_, window.data += kAdvance * window.pixel_step) {
           if constexpr (Traits::kIsFixedPoint) {
-            *units++ = transform_to_fixed_point(window, unscaled, transformed);
+            *units = transform_unscaled(window, unscaled).unit(channels_);
+            round_points(unscaled, *units++, transformed);
           } else {
             transform_window(window, transformed);
           }
@@ -105,7 +106,7 @@ class WinogradConvolution {
   }
 
   template <class Element>
-  void transform_window(const Window<Element> window, Factor* to) const {
+  __attribute__((noinline)) void transform_window(const Window<Element> window, Factor* to) const {
     const int64_t point_step = point_step_, channels = channels_;
     for (int64_t c = 0; c < channels; c += kLanes) {
       transform_square<Method::kInput>([&](int y, int x) YK_LAMBDA { return load(window.at(y, x) + c); },
@@ -115,30 +116,44 @@ class WinogradConvolution {
     }
   }
 
-  // Returns the value of 1 in the points.
+  // Fills `unscaled` as (register of channels, point).
   template <class Element>
-  float transform_to_fixed_point(const Window<Element> window, Vector* unscaled, Factor* to) const {
-    const int64_t point_step = point_step_, channels = channels_;
-    const float* const importances = scales_.importances;
+  __attribute__((noinline)) TileRange transform_unscaled(const Window<Element> window,
+                                                         Vector* unscaled) const {
+    const int64_t channels = channels_;
     TileRange range;
-    Vector* points = unscaled;
-    for (int64_t c = 0; c < channels; c += kLanes, points += Method::kPoints) {
-      Peak peak;
-      transform_square<Method::kInput>([&](int y, int x) YK_LAMBDA { return load(window.at(y, x) + c); },
-                                       [&](int y, int x, Vector value)
-                                           YK_LAMBDA { peak.add(points[y * kWindow + x] = value); });
-      range.add(peak.lanes() * load(importances + c));
-    }
-    const float unit = range.unit(channels), inverse = 1 / unit;
     for (int64_t c = 0; c < channels; c += kLanes, unscaled += Method::kPoints) {
-      const Vector scale = load(importances + c) * inverse;
-#pragma GCC unroll 9
+      Peak peaks[2];  // two chains hide the latency
+      transform_square<Method::kInput>(
+          [&](int y, int x) YK_LAMBDA { return load(window.at(y, x) + c); },
+          [&](int y, int x, Vector value) YK_LAMBDA { peaks[x % 2].add(unscaled[y * kWindow + x] = value); });
+      peaks[0].add(peaks[1].lanes());
+      range.add(peaks[0].lanes() * load(scales_.importances + c));
+    }
+    return range;
+  }
+
+  __attribute__((noinline)) void round_points(const Vector* unscaled, float unit, Factor* to) const {
+    const int64_t point_step = point_step_, channels = tile_step_;
+    auto scale_at = [inverse = 1 / unit, importances = scales_.importances](int64_t c) {
+      return load(importances + c) * inverse;
+    };
+    int64_t c = 0;
+    for (; c + 2 * kLanes <= channels; c += 2 * kLanes, unscaled += 2 * Method::kPoints) {
+      const Vector first = scale_at(c), second = scale_at(c + kLanes);
+#pragma GCC unroll 3
       for (int point = 0; point < Method::kPoints; ++point) {
-        const Ints rounded = Traits::rounded(unscaled[point] * scale);
-        store_lanes(to + point * point_step + c, __builtin_convertvector(rounded, Shorts), kLanes);
+        const Ints both = low_halves(Traits::rounded(unscaled[point] * first),
+                                     Traits::rounded(unscaled[Method::kPoints + point] * second));
+        store_lanes(to + point * point_step + c, both, kLanes);
       }
     }
-    return unit;
+    if (c == channels) return;
+    const Vector scale = scale_at(c);
+#pragma GCC unroll 3
+    for (int point = 0; point < Method::kPoints; ++point)
+      store_lanes(to + point * point_step + c,
+                  __builtin_convertvector(Traits::rounded(unscaled[point] * scale), Shorts), kLanes);
   }
 
   void multiply_panel(const Task& task, int64_t panel, const Factor* transformed, float* sums,
@@ -174,21 +189,40 @@ class WinogradConvolution {
     const int columns = output_.panels.size(panel);
     const int64_t first_column = output_.panels.begin(panel);
     const int64_t width = columns * kLanes, map_width = output_.width;
+    int64_t offsets[kTile * kTile];  // of a tile's pixels from its corner
+    for (int i = 0; i < kTile * kTile; ++i) offsets[i] = i / kTile * map_width + i % kTile;
     tiling_.for_each_strip(task.first_row, task.rows, 1, [&](const Region& tile, int64_t) {
       const int64_t corner = (tile.image * output_.height + tile.top) * map_width + tile.left;
-      const int64_t rows = output_.height - tile.top, pixels = map_width - tile.left;
+      const int rows = std::min<int64_t>(kTile, output_.height - tile.top),
+                pixels = std::min<int64_t>(kTile, map_width - tile.left);
       for (int column = 0; column < columns; ++column) {
-        Column own = output_.columns[first_column + column];
-        if (Traits::kIsFixedPoint)
-          own.affine.scale *= load(scales_.units + (first_column + column) * kLanes) * *units;
-        own.write([&](auto finish) YK_LAMBDA {
+        const Column& own = output_.columns[first_column + column];
+        const Vector unit = Traits::kIsFixedPoint
+                                ? load(scales_.units + (first_column + column) * kLanes) * *units
+                                : splat<Vector>(1.0f);
+        auto transform_tile = [&](auto write) YK_LAMBDA {
           transform_square<Method::kOutput>(
               [&](int y, int x)
                   YK_LAMBDA { return load(sums + (y * kProductSide + x) * width + column * kLanes); },
-              [&](int y, int x, Vector sum) YK_LAMBDA {
-                if (y < rows && x < pixels) finish(corner + y * map_width + x, sum);
-              });
-        });
+              write);
+        };
+        // The usual epilogue is inlined, since its divisions then overlap the transform.
+        auto finish_tile = [&](Dtype dtype) YK_LAMBDA {
+          const Column known = own.as_whole(ActivationKind::silu, dtype).scaled(unit);
+          transform_tile([&](int y, int x, Vector sum)
+                             YK_LAMBDA { known.finish(corner + y * map_width + x, sum); });
+        };
+        if (own.is_whole() && own.activation.kind == ActivationKind::silu && rows + pixels == 2 * kTile) {
+          own.dtype == Dtype::bfloat16 ? finish_tile(Dtype::bfloat16) : finish_tile(Dtype::float32);
+          continue;
+        }
+        Vector values[kTile][kTile];
+        transform_tile([&](int y, int x, Vector sum) YK_LAMBDA { values[y][x] = sum; });
+        if (pixels == kTile) {
+          own.write(values[0], rows * kTile, corner, offsets, unit);
+        } else {
+          for (int y = 0; y < rows; ++y) own.write(values[y], pixels, corner, offsets + y * kTile, unit);
+        }
       }
       sums += Method::kProducts * width, ++units;
     });

@@ -37,9 +37,9 @@ struct Gemm {
         // A narrow tile has few multiply-adds to hide address arithmetic behind, so it gains from a constant
         // step.
         if (Columns == 1 && depth_step == kStepBytes<Traits>) {
-          accumulate<Traits>(sums, rows, right[term], depth, prefetcher);
+          accumulate<Traits>(sums, sums, rows, right[term], depth, prefetcher);
         } else {
-          accumulate<Traits>(sums, rows, right[term], depth, prefetcher, depth_step);
+          accumulate<Traits>(sums, sums, rows, right[term], depth, prefetcher, depth_step);
         }
       }
       auto write = [&](bool adds) YK_LAMBDA {

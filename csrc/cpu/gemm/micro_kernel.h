@@ -22,13 +22,15 @@ constexpr int64_t kStepBytes = Traits::kDepth * sizeof(typename Traits::Input);
 constexpr int step_depth(int columns) { return columns > 2 ? 1 : 4 / columns; }
 
 // sums[row][column] += left[row][k] . panel[k][column] for each k < depth, in order. A k stands for
-// Traits::kDepth inputs, and those of consecutive k are `left_step` apart.
+// Traits::kDepth inputs, and those of consecutive k are `left_step` apart. Odd steps go to `odd_sums`, where
+// the loop is unrolled. That may be `sums` itself.
 template <class Traits, int Rows, int Columns>
-YK_INLINE void accumulate(typename Traits::Accumulator (&sums)[Rows][Columns], const void* const* left,
+YK_INLINE void accumulate(typename Traits::Accumulator (&sums)[Rows][Columns],
+                          typename Traits::Accumulator (&odd_sums)[Rows][Columns], const void* const* left,
                           const void* panel, int64_t depth, Prefetcher& prefetcher,
                           int64_t left_step = kStepBytes<Traits>) {
   using Weights = typename Traits::Weights;
-  auto step = [&](int64_t k) YK_LAMBDA {
+  auto step = [&](auto& sums, int64_t k) YK_LAMBDA {
     Weights weights[Columns];
 #pragma GCC unroll 4
     for (int column = 0; column < Columns; ++column)
@@ -50,10 +52,9 @@ YK_INLINE void accumulate(typename Traits::Accumulator (&sums)[Rows][Columns], c
   int64_t k = 0;
   for (; k + kUnrolled <= depth; k += kUnrolled) {
     prefetcher.advance();
-#pragma GCC unroll 4
-    for (int i = 0; i < kUnrolled; ++i) step(k + i);
+    unrolled<kUnrolled>([&](auto i) YK_LAMBDA { step(i % 2 ? odd_sums : sums, k + i); });
   }
-  for (; kUnrolled > 1 && k < depth; ++k) step(k);
+  for (; kUnrolled > 1 && k < depth; ++k) step(sums, k);
 }
 
 }  // namespace yk::YK_ISA
