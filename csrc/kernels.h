@@ -97,6 +97,12 @@ using ConvolutionGradients = void(const std::vector<Operand>&, const Tensor& wei
                                   const std::vector<OutputGrad>&, const std::vector<InputGrad>&,
                                   const Tensor& grad_weight);
 
+// The gradients of one level's 1 x 1 convolution in a head. `grad_logits` is contiguous (images, anchors,
+// height, width, 5 + classes). `x` and the optional `grad_x` are dense channels-last maps of its dtype. The
+// others are contiguous float32, and `grad_weight` is optional.
+using SparseHeadGradients = void(const Tensor& x, const Tensor& weight, const Tensor& grad_logits,
+                                 const Tensor& grad_x, const Tensor& grad_weight, const Tensor& grad_bias);
+
 // `workspace` is contiguous (threads that take images of their own, images per pass, floats per image).
 using RunNetwork = void(const Network&, const std::vector<Tensor>& tensors, const Tensor& workspace);
 
@@ -141,6 +147,7 @@ using HashTensors = Digest(const std::vector<Tensor>&);
   ConvolveWithStats convolve_with_stats;      \
   ConvolutionGradients convolution_gradients; \
   HashTensors hash_tensors;                   \
+  SparseHeadGradients sparse_head_gradients;  \
   RunNetwork run_network;                     \
   Screen screen;                              \
   Predict predict;

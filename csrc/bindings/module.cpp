@@ -16,7 +16,7 @@ using T = const Tensor&;
 using Tensors = const std::vector<Tensor>&;
 
 template <class Function>
-void define(py::module_& module, const char* name, Function function) {
+void define(py::module_ module, const char* name, Function function) {
   module.def(name, function, py::call_guard<py::gil_scoped_release>());
 }
 
@@ -189,6 +189,7 @@ void bind_hashing(py::module_ module, HashTensors* hash_tensors) {
   bind_convolutions(module.def_submodule(#name), name::choose_algorithm, name::has_fast_products,           \
                     name::packed_weight_size, name::pack_weight, name::convolve, name::convolve_with_stats, \
                     name::convolution_gradients);                                                           \
+  define(module.def_submodule(#name), "sparse_head_gradients", name::sparse_head_gradients);                \
   bind_loops(module.def_submodule(#name), name::trace_loops);                                               \
   bind_warp(module.def_submodule(#name), name::warp_pictures);                                              \
   bind_hashing(module.def_submodule(#name), name::hash_tensors);                                            \

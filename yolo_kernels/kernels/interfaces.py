@@ -77,6 +77,7 @@ class CpuConvKernels(LayerKernels, Protocol):
     convolve: Callable[..., None]
     convolve_with_stats: Callable[..., None]
     convolution_gradients: Callable[..., None]
+    sparse_head_gradients: Callable[..., None]
     bind_network: Callable[..., Callable[[Sequence[Tensor], Tensor], None]]
     bind_hash: Callable[[Sequence[Tensor]], Callable[[], list[int]]]
     screen: Callable[..., None]
