@@ -18,6 +18,7 @@ def test_convolutions_on_neon(tmp_path):
         "conv/inference",
         "conv/depthwise",
         "conv/direct",
+        "conv/epilogue",
         "conv/packing",
         "conv/statistics",
         "conv/winograd",

@@ -1,9 +1,12 @@
-"""A frozen model against ONNX Runtime and OpenVINO, or where they do not apply, against PyTorch."""
+"""A frozen model against ONNX Runtime and OpenVINO, or where they do not apply, against PyTorch.
+
+On a CPU, a 16-bit dtype is `freeze`'s `dtype`: the model and its images stay float32, as they do for OpenVINO.
+"""
 
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +14,17 @@ from torch import Tensor, nn
 from ... import freeze
 from ...cuda_graphs.cache import GraphCache
 from ..case import Case, Contest, Setup, shape_label, tolerance_for
-from ..runtimes import runtimes
+from ..runtimes import ROUNDING_TOLERANCE, all_runtimes
 from ..workload import skeleton
 from .detection import stock_nms, weighted_sums
 
 _PASSING_ROWS = 0.003  # at a confidence of 0.25: 75 rows at 640 px, a little more than yolov5n has on COCO
+_BOXES_TOLERANCE = 2  # times that of the predictions
 SETTLING_SECONDS = 0.03
 
 
 @torch.no_grad()
-def _enliven(model: Any, images: Tensor) -> None:
+def enliven(model: Any, images: Tensor) -> None:
     """As built, a model's maps fade to zero and it finds nothing, which would flatter `detect`."""
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
@@ -37,45 +41,77 @@ def _graphed(peer: Any) -> Any:
     return torch.no_grad()(lambda x: graphs(lambda inputs, _: [peer(*inputs)], [x], [], peer, 0)[0])
 
 
+class _Entrants(NamedTuple):
+    frozen: Any
+    images: Tensor
+    peers: dict[str, Any]
+    """The first is exact."""
+    beside: dict[str, Any]
+    tolerances: dict[str, float]
+    """Of those that compute in fewer bits than the model has."""
+
+
 @functools.lru_cache(1)
-def _entrants(setup: Setup, shape: tuple[int, ...], is_lifelike: bool) -> tuple[Any, Tensor, dict[str, Any]]:
-    """The frozen model, its images, and the peers."""
+def _entrants(setup: Setup, shape: tuple[int, ...], is_lifelike: bool) -> _Entrants:
     images = torch.rand(shape, device=setup.device)
     model = copy.deepcopy(skeleton(setup.model)).to(setup.device)
     model.head.export = True
     if is_lifelike:
-        _enliven(model, images[:1])
-    model, images = model.eval().fuse().to(setup.dtype), images.to(setup.dtype)
+        enliven(model, images[:1])
+    dtype = _model_dtype(setup)
+    model, images = model.eval().fuse().to(dtype), images.to(dtype)
     stock = copy.deepcopy(model).to(memory_format=torch.channels_last)
     eager = torch.no_grad()(lambda x: stock(x.contiguous(memory_format=torch.channels_last))[0])
-    peers = runtimes(model, images) or setup.compiled({"channels-last eager": eager})
+    found = all_runtimes(model, images)
+    peers, tolerances = found.defaults or setup.compiled({"channels-last eager": eager}), found.tolerances()
     if images.is_cuda:
         for name, peer in list(peers.items()):
             peers[f"{name}, CUDA graph"] = _graphed(peer)
-    return freeze(model), images, peers
+    if dtype == setup.dtype:
+        return _Entrants(freeze(model), images, peers, found.int8, tolerances)
+    peers["channels-last autocast"] = torch.autocast("cpu", setup.dtype)(eager)
+    tolerances |= dict.fromkeys(["", "channels-last autocast"], ROUNDING_TOLERANCE)
+    return _Entrants(freeze(model, setup.dtype), images, peers, found.int8, tolerances)
+
+
+def _model_dtype(setup: Setup) -> torch.dtype:
+    return torch.float32 if setup.device.type == "cpu" else setup.dtype
 
 
 def _forward_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
     # In half precision, two correct runs of a lifelike random model differ too much to be compared.
-    frozen, images, peers = _entrants(setup, shape, setup.dtype == torch.float32)
+    frozen, images, peers, beside, tolerances = _entrants(setup, shape, _model_dtype(setup) == torch.float32)
     return Contest(
         ours={"": functools.partial(frozen, images)},
         peers={name: functools.partial(peer, images) for name, peer in peers.items()},
-        tolerance=tolerance_for(setup.dtype),
+        beside={name: functools.partial(peer, images) for name, peer in beside.items()},
+        tolerance=tolerance_for(images.dtype),
+        approximate=tolerances,
+        comparable=lambda rows: rows.split([2, 2, rows.shape[2] - 4], 2),  # the centres would hide the rest
         settling_seconds=SETTLING_SECONDS,
     )
 
 
 def _detect_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
-    (frozen, images, peers), (nms_name, nms) = _entrants(setup, shape, True), stock_nms()
+    frozen, images, peers, beside, tolerances = _entrants(setup, shape, True)
+    nms_name, nms = stock_nms()
 
     def boxes(peer: Any) -> list[Tensor]:
-        return nms(peer(images))
+        return nms(peer(images).to(images.dtype))
 
+    def named(runs: dict[str, Any]) -> dict[str, Any]:
+        return {f"{name}, {nms_name} NMS": functools.partial(boxes, run) for name, run in runs.items()}
+
+    # Rounding moves a random model's boxes across the threshold, so in fewer bits only the work is alike.
+    approximate = {
+        name and f"{name}, {nms_name} NMS": _BOXES_TOLERANCE * own for name, own in tolerances.items()
+    }
     return Contest(
         ours={"": functools.partial(frozen.detect, images)},
-        peers={f"{name}, {nms_name} NMS": functools.partial(boxes, peer) for name, peer in peers.items()},
-        tolerance=0.1 if setup.dtype == torch.float32 else None,
+        peers=named(peers),
+        beside=named(beside),
+        tolerance=0.1 if images.dtype == torch.float32 else None,
+        approximate=approximate,
         comparable=weighted_sums,
         settling_seconds=SETTLING_SECONDS,
     )
@@ -84,10 +120,7 @@ def _detect_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
 def frozen(setup: Setup) -> Iterator[Case]:
     """One square image, and a batch of video frames. `all_shapes` adds the other two combinations."""
     model = skeleton(setup.model)
-    stride, batch = (
-        int(model.stride.max()),
-        max(1, setup.batch // 2) if setup.device.type == "cpu" else setup.batch,
-    )
+    stride, batch = int(model.stride.max()), setup.batch
     height = stride * -(-setup.size * 9 // (16 * stride))
     sizes = [
         (1, setup.size),
