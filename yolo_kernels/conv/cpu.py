@@ -25,12 +25,12 @@ from ..kernels.convolver import (
     new_map,
 )
 from ..kernels.interfaces import CpuConvKernels
-from ..kernels.precision import left_to_onednn
+from ..kernels.precision import left_to_onednn, uses_amx
 from . import operands as maps
 from .arenas import WeightArena
 from .packed_weights import cached_values, pack_values
 
-MAP_DTYPES = torch.float32, torch.bfloat16
+_MAP_DTYPES = torch.float32, torch.bfloat16
 DIRECT = 0  # the algorithm that takes any kernel size and stride
 
 _WINOGRAD_BACKWARD = Geometry((3, 3), (1, 1), (1, 1)), Geometry((3, 3), (2, 2), (1, 1))
@@ -53,6 +53,11 @@ class InputGrad(NamedTuple):
     addend: Tensor | None = None
     grad_weight: Tensor | None = None
     grad_bias: Tensor | None = None
+
+
+def takes_dtype(kernels: CpuConvKernels | None, dtype: torch.dtype) -> bool:
+    """Whether the usual convolutions of this dtype run on these kernels, and not on oneDNN."""
+    return kernels is not None and dtype in _MAP_DTYPES and not uses_amx(kernels, dtype)
 
 
 def pack(
@@ -81,7 +86,7 @@ class CpuConv:
     def supports(self, problem: ConvProblem) -> bool:
         geometry = problem.geometry
         if (
-            problem.dtype not in MAP_DTYPES
+            problem.dtype not in _MAP_DTYPES
             or geometry.dilation != (1, 1)
             or left_to_onednn(self.kernels, problem)
         ):

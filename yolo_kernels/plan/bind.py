@@ -13,11 +13,10 @@ from torch import Tensor
 
 from ..conv import backends
 from ..conv.autotune.backend import current_mode
-from ..conv.cpu import MAP_DTYPES
+from ..conv.cpu import takes_dtype
 from ..kernels.convolver import ConvBackend
 from ..kernels.interfaces import LayerKernels
 from ..kernels.loading import Backend
-from ..kernels.precision import uses_amx
 from ..kernels.recording import recordable
 from ..runtime.checks import ArgumentError
 from ..runtime.dispatch import KERNEL_DTYPES, Op, is_traced
@@ -91,8 +90,7 @@ def bind(plan: Plan, params: Params, inputs: Sequence[Tensor]) -> BoundPlan | Re
 def runs_on_cpu_kernels(x: Tensor) -> bool:
     """Whether a convolution of `x` would, as far as its dtype, autocast and the processor decide."""
     kernels, wanted = Op.registry["batch_norm_act"].select(x).cpu_conv, autocast_dtype(x)
-    dtype = wanted if wanted and x.dtype in KERNEL_DTYPES else x.dtype
-    return kernels is not None and dtype in MAP_DTYPES and not uses_amx(kernels, dtype)
+    return takes_dtype(kernels, wanted if wanted and x.dtype in KERNEL_DTYPES else x.dtype)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
