@@ -283,3 +283,18 @@ def test_bad_arguments_change_nothing(change, error, message):
     with pytest.raises(error, match=message):
         ops.batch_norm_act(**good | change)
     assert not mean.any()
+
+
+@pytest.mark.parametrize(
+    ("side", "dtype", "eps", "is_fused"),
+    [
+        (64, torch.float32, 1e-3, True),
+        (4, torch.float32, 1e-3, False),
+        (4, torch.bfloat16, 1e-3, True),
+        (4, torch.float32, 0, True),
+    ],
+)
+def test_only_a_tiny_map_that_pytorch_takes_alike_is_left_to_it(side, dtype, eps, is_fused):
+    weight = torch.ones(4, dtype=dtype, requires_grad=True)
+    out = ops.batch_norm_act(torch.randn(2, 4, side, side), None, None, weight, training=True, eps=eps)
+    assert ("BatchNormAct" in out.grad_fn.name()) == is_fused

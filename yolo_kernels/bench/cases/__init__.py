@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from ..case import Case, Setup
 from . import (
     aligned_loss,
+    busy,
     detection,
     edited,
     frozen,
@@ -35,6 +36,7 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "host": host.block,
     "inference": model.inference,
     "frozen": frozen.frozen,
+    "busy": busy.busy,
     "step": model.step,
     "autocast": model.autocast_step,
     "loader": loader.loader,

@@ -84,12 +84,12 @@ def _contest(setup: Setup, classes: int, crowding: int) -> Contest:
 
 
 def head_loss(setup: Setup) -> Iterator[Case]:
-    """With many classes the batch is smaller, since the peers take 0.4 GB for each 640 px image."""
+    """With many classes it takes one image, since the peers take 0.4 GB for each 640 px image."""
     sizes = (
         (setup.batch, 80, 1),
         (1, 80, 1),
         (setup.batch, 80, 10),
-        (max(1, setup.batch // 4), _MANY_CLASSES, 1),
+        (1, _MANY_CLASSES, 1),
     )
     for batch, classes, crowding in dict.fromkeys(sizes):
         label = f"batch {batch}, {classes} classes, {batch * TARGETS_PER_IMAGE * crowding} targets,"
