@@ -15,6 +15,7 @@ from . import (
     loader,
     loss,
     model,
+    serving,
     training,
     ultralytics,
 )
@@ -37,6 +38,8 @@ FAMILIES: dict[str, Callable[[Setup], Iterable[Case]]] = {
     "inference": model.inference,
     "frozen": frozen.frozen,
     "busy": busy.busy,
+    "evaluation": serving.evaluation,
+    "autoshape": serving.autoshape,
     "step": model.step,
     "autocast": model.autocast_step,
     "loader": loader.loader,
