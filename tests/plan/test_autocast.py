@@ -9,6 +9,7 @@ import yolo_kernels as yk
 from tests.plan.networks import loss_of, outcome, pyramid
 from tests.support.backends import cpu_calls
 from tests.support.tensors import assert_same_bits, random_targets
+from yolo_kernels.bench.edited_models import edited
 from yolo_kernels.bench.memory import saved_bytes
 from yolo_kernels.conv.cpu import CpuConv
 from yolo_kernels.kernels import loading
@@ -92,3 +93,20 @@ def test_the_heads_sparse_backward_pass(loss):
         results.append(dict(enumerate([logits, *torch.autograd.grad(value, inputs)])))
     assert logits.dtype == torch.bfloat16 and "SparseBackward" in logits.grad_fn.name()
     assert relative_errors(results[1], results[0]).max() < 0.03
+
+
+@pytest.mark.parametrize("edit", ["unedited", "CBAM in C3"])
+@torch.no_grad()
+def test_a_patched_model_in_evaluation_sees_each_change_of_a_weight(edit):
+    stock, images = edited(yk.models.build("yolov5n"), edit).eval(), torch.rand(1, 3, 64, 96)
+    model = yk.patch(copy.deepcopy(stock))
+    for call in range(4):
+        for own in (stock, model):
+            own.model[23].cv3.bn.bias.data.add_(call % 2)
+        with cpu_calls() as calls:
+            decoded, logits = autocast(model)(images)
+        precise = stock(images)
+        assert "bind_network" in calls or call
+        assert (decoded.dtype, logits[0].dtype) == (torch.float32, torch.bfloat16)
+        assert relative_errors(dict(enumerate(logits)), dict(enumerate(precise[1]))).max() < 0.01
+    torch.testing.assert_close(model(images), precise, rtol=1e-4, atol=1e-4)

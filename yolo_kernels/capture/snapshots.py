@@ -1,6 +1,6 @@
 """Lets a patched model in evaluation on a CPU run as a frozen one does, until one of its weights changes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -17,16 +17,18 @@ from .stages import PlanStage, Values
 class _Entry(NamedTuple):
     cache: WeightCache[FrozenPlan]
     is_learned: bool
+    precision: torch.dtype
 
 
-def _suits(stage: PlanStage, values: Values, tensors: Sequence[Tensor]) -> bool:
+def _suits(stage: PlanStage, values: Values, precision: torch.dtype) -> bool:
     """A weight that is no parameter was computed, as under a pruning mask, perhaps from the input."""
+    inputs, params = ([values[slot] for slot in slots] for slots in (stage.inputs, stage.params))
     return (
-        bool(stage.params)
-        and all(
-            x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided and x.numel() for x in tensors
-        )
-        and autocast_dtype(tensors[0]) is None
+        bool(params)
+        and precision in (torch.float32, torch.bfloat16)
+        and all(x.is_cpu and x.layout == torch.strided and x.numel() for x in (*inputs, *params))
+        and all(x.dtype in (torch.float32, precision) for x in inputs)
+        and all(x.dtype == torch.float32 for x in params)
         and not any(layer.norm and layer.norm.training for layer in stage.layers)
         and all(type(values[layer.conv.weight]) is nn.Parameter for layer in stage.layers if layer.conv)
     )
@@ -54,18 +56,23 @@ class Snapshots:
         plan = entry.cache.get(
             kernels,
             [values[slot] for slot in stage.params],
-            lambda: FrozenPlan(stage.plan, [layer.params(values) for layer in stage.layers]),
+            lambda: FrozenPlan(stage.plan, [layer.params(values) for layer in stage.layers], entry.precision),
         )
         if plan is None:
             return None
         with self._workspaces.lease() as workspace:
-            return plan(inputs, workspace)
+            if autocast_dtype(inputs[0]) is None:
+                return plan(inputs, workspace)
+            with torch.autocast("cpu", enabled=False):
+                return plan([x.float() for x in inputs], workspace, may_round=True)
 
     def _entry(self, stage: PlanStage, values: Values) -> _Entry | None:
         """A stage belongs to one recording, which fixes its tensors' forms and the autocast setting."""
         params = [values[slot] for slot in stage.params]
-        if not _suits(stage, values, [*(values[slot] for slot in stage.inputs), *params]):
+        convolves = any(layer.conv for layer in stage.layers)  # autocast casts nothing else that a plan has
+        precision = (convolves and autocast_dtype(values[stage.inputs[0]])) or torch.float32
+        if not _suits(stage, values, precision):
             return None
-        key = stage.structure, id(params[0]), *((x.shape, x.stride()) for x in params)
+        key = stage.structure, precision, id(params[0]), *((x.shape, x.stride()) for x in params)
         cache = self._by_structure.setdefault(key, WeightCache())
-        return _Entry(cache, any(x.requires_grad for x in params))
+        return _Entry(cache, any(x.requires_grad for x in params), precision)
