@@ -28,6 +28,14 @@ METADATA = frozenset(
 )
 """The functions that a deferred tensor answers by itself."""
 
+SIZE_QUERIES = frozenset(
+    {
+        *(Tensor.shape.__get__, torch.numel),  # type: ignore[attr-defined]
+        *(getattr(Tensor, name) for name in "size numel nelement stride is_contiguous __len__".split()),
+    }
+)
+"""Those whose answers depend on the size or the layout of the model's input."""
+
 
 class Owner(Protocol):
     def realize(self, tensors: "list[Deferred]") -> None:

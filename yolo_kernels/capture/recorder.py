@@ -20,7 +20,7 @@ from ..runtime import torch_compat as compat
 from ..runtime.dispatch import TransparentMode, is_traced
 from . import rules
 from .as_written import returns_its_argument, tensors_in, work_as_written
-from .deferred import METADATA, Deferred, become_real
+from .deferred import METADATA, SIZE_QUERIES, Deferred, become_real
 from .escapes import Interceptor, NativeCallWatch
 from .lowering import Schedule
 from .rules import FIRST_OPERATORS, RULES
@@ -31,7 +31,7 @@ from .tape import Tape
 from .tree import Node
 from .work import Summary, Work, summarize
 
-_BATCH_NORM = F.batch_norm
+_BATCH_NORM, _INTERPOLATE = F.batch_norm, F.interpolate
 _READS_AUTOGRAD = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _GETS_DATA, _SETS_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _ORDINARY = torch.empty(0, device="meta")
@@ -123,6 +123,8 @@ class Recorder(TorchFunctionMode, TransparentMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling() or self.is_busy:
             return function(*args, **kwargs)
+        if function in SIZE_QUERIES or (function is _INTERPOLATE and kwargs.get("size") is not None):
+            self.session.reads_sizes = True
         if function in METADATA:
             with compat.without_subclass_function():
                 return function(*args, **kwargs)

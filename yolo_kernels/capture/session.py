@@ -28,6 +28,8 @@ class Session:
         self._snapshots = Snapshots()
         self.known_code: Any = None
         """See patching/shortcuts.py."""
+        self.reads_sizes = False
+        """Whether the model's code has ever asked for a tensor's size, or named one to resize a map to."""
         self.nodes = 0
         self.epoch = 0
         """Advances when a hook is registered anywhere, as the model may then run code that is new."""

@@ -20,6 +20,7 @@ from .session import FrozenSession
 Result = TypeVar("Result")
 
 _MOST_SHAPES = 64
+_ANY_SHAPE = "any"
 
 
 class Trace(NamedTuple):
@@ -51,7 +52,8 @@ class _Lender:
 
 
 class Body:
-    """Any detector's Python code runs on every call. That of known blocks runs once for each shape.
+    """Any detector's Python code runs on every call. That of known blocks runs once for each shape,
+    or just once if it is one plan and reads no size.
 
     With `may_round`, the features of an unedited one stay in the session's precision.
     """
@@ -62,17 +64,18 @@ class Body:
         self._may_round = may_round and session.precision != torch.float32
         self._model, self._family, self._head, self._session = model, family, head, session
         self._traces: dict[Any, Trace] = {}
+        """By the images' shape and strides. The one under `_ANY_SHAPE` stands for all that have none."""
         self._layers = [*model.get_submodule("model").children()][:-1]
         self._layers += head.children()
         self._block: KnownBlock | None = None
 
     def trace_for(self, x: Tensor) -> Trace | None:
-        """None if the model's code must run, as it must for the first images of each shape."""
+        """None if the model's code must run, as it must for the first images."""
         known = known_code_of(self._session)
         known.check_classes()
         if (block := known.block(self._layers, is_private=True)) is not self._block:
             self._block, self._traces = block, {}
-        return self._traces.get((x.shape, x.stride()))
+        return self._traces.get((x.shape, x.stride())) or self._traces.get(_ANY_SHAPE)
 
     def _trace(self, recording: Recorder, x: Tensor, features: Sequence[Tensor]) -> Trace | None:
         """Take the recording's tape, if it alone makes the features from `x` and the model's own tensors."""
@@ -91,6 +94,11 @@ class Body:
 
     def run(self, x: Tensor, trace: Trace | None, finish: Callable[[Sequence[Tensor]], Result]) -> Result:
         """`finish(features)`, which must not keep them: their memory is used again."""
+        if trace is not None and trace is self._traces.get(_ANY_SHAPE):
+            try:
+                return self._replay(x, trace, finish)
+            except ValueError:  # the maps do not line up, so PyTorch broadcasts them or raises its own error
+                trace = None
         if trace is None:
             block, traces = self._block, self._traces
             with Recorder(self._session, x.device, is_graphable(x)) as recording:
@@ -105,6 +113,11 @@ class Body:
             if len(traces) >= _MOST_SHAPES:
                 traces.clear()
             traces[x.shape, x.stride()] = trace
+            if not self._session.reads_sizes and (stage := trace.only_plan()) and stage.inputs == [0]:
+                traces.setdefault(_ANY_SHAPE, trace)
+        return self._replay(x, trace, finish)
+
+    def _replay(self, x: Tensor, trace: Trace, finish: Callable[[Sequence[Tensor]], Result]) -> Result:
         values = {0: x, **trace.values}
         with self._session.workspaces.lease() as workspace:
             stage = trace.only_plan() if self._may_round else None
