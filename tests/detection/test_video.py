@@ -110,10 +110,10 @@ import os, sys
 from yolo_kernels.cli import main
 from yolo_kernels.detection.results import Results
 
-def add_frame(results, video, index, *others, add_frame=Results.add_frame):
-    if index == 20:
+def add_frame(results, video, frame, *others, add_frame=Results.add_frame):
+    if frame.number == 20:
         os.kill(os.getpid(), int(sys.argv[1]))
-    add_frame(results, video, index, *others)
+    add_frame(results, video, frame, *others)
 
 Results.add_frame = add_frame
 main(sys.argv[2:])

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import itertools
 import signal
 import sys
@@ -93,11 +94,29 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    import torch
+@contextlib.contextmanager
+def _importing_for_good() -> Iterator[None]:
+    """Spares the garbage collector the objects that importing torch makes, which last as long as the process.
 
-    from ..data.pictures import configure_pillow  # the other commands need not load Pillow and PyAV
-    from ..detection import Detector, detect
+    It would walk them many times during the import, again during the run, and at exit: half a second in all.
+    """
+    if "torch" in sys.modules or not gc.isenabled():  # the process is another program's
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with _importing_for_good():  # the other commands need not load these
+        import torch
+
+        from ..data.pictures import configure_pillow
+        from ..detection import Detector, detect
 
     configure_pillow()
     escape_unencodable_output()

@@ -16,7 +16,7 @@ _GOLDEN_TURN = 0.381966  # of the colour wheel, which keeps any few classes' hue
 
 
 @functools.lru_cache(256)
-def _font(name: str, size: int) -> Any:
+def font_for(name: str, size: int) -> Any:
     """A font that has every letter of `name`, or None. Pillow's own has only ASCII."""
     if name.isascii():
         return ImageFont.load_default(size)
@@ -38,7 +38,7 @@ def _installed_font(name: str) -> str | None:
     return None
 
 
-def _colour(label: int) -> tuple[int, ...]:
+def class_colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * _GOLDEN_TURN % 1, 0.65, 1))
 
 
@@ -76,13 +76,13 @@ class Detections:
         draw, records = ImageDraw.Draw(image), self.records()[::-1]
         line = max(2, round(sum(image.size) / 600))
         for record in records:
-            draw.rectangle(record["box"], outline=_colour(record["class"]), width=line)
+            draw.rectangle(record["box"], outline=class_colour(record["class"]), width=line)
         for record in records:
-            name = record["name"] if _font(record["name"], 7 * line) else f"class {record['class']}"
-            font, caption = _font(name, 7 * line), f"{name} {record['score']:.2f}"
+            name = record["name"] if font_for(record["name"], 7 * line) else f"class {record['class']}"
+            font, caption = font_for(name, 7 * line), f"{name} {record['score']:.2f}"
             width, height = font.getlength(caption) + 2 * line, 9 * line
             left = max(0, min(record["box"][0], image.width - width))
             top = max(0, record["box"][1] - height)
-            draw.rectangle((left, top, left + width, top + height), fill=_colour(record["class"]))
+            draw.rectangle((left, top, left + width, top + height), fill=class_colour(record["class"]))
             draw.text((left + line, top), caption, fill="black", font=font)
         return image

@@ -4,6 +4,7 @@ A thread decodes every frame as it arrives, since each depends on those before i
 only the latest, so a detector that is slower than the camera skips frames and never falls behind.
 """
 
+import errno
 import threading
 import time
 from collections.abc import Iterator
@@ -76,7 +77,7 @@ class Stream(Video):
                 address.location, "r", address.device_format, dict(options), timeout=TIMEOUT, **ANY_METADATA
             ) as file:
                 self._begin(file)
-                self._offer_frames(file)
+                self._offer_frames(file, is_url=address.device_format is None)
         except UnreadableError as error:
             self._failure = error
         except av.FFmpegError as error:
@@ -88,9 +89,9 @@ class Stream(Video):
                 self._has_ended = True
                 self._changed.notify_all()
 
-    def _offer_frames(self, file: Any) -> None:
-        is_segmented = file.format.name in _SEGMENTED
-        self.is_live = not (file.duration or 0) > 0 and (is_segmented or (file.size or 0) <= 0)
+    def _offer_frames(self, file: Any, is_url: bool) -> None:
+        is_segmented, has_size = file.format.name in _SEGMENTED, (file.size or 0) > 0
+        self.is_live = not (file.duration or 0) > 0 and (is_segmented or not has_size)
         # FFmpeg gives these 25 frames a second, whatever the camera sends.
         is_untimed = file.format.name == "mpjpeg" or file.format.flags & av.format.Flags.no_timestamps.value
         if is_clocked := self.is_live and is_untimed:
@@ -111,6 +112,8 @@ class Stream(Video):
                 self.skipped += self._latest is not None
                 self._latest = decoded._replace(time=Fraction(elapsed)) if is_clocked else decoded
                 self._changed.notify_all()
+        if self._read_error is not None and self._read_error.errno == errno.EIO and is_url and not has_size:
+            self._read_error = None  # a server that has announced no length has closed the connection
         if self._read_error is not None:
             raise UnreadableError(self.title, f"it broke off: {_cause(self._read_error)}")
         if start is None or not self.is_live:  # a live source may lose a packet now and then

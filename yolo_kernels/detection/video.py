@@ -102,7 +102,7 @@ class Video:
                     has_begun = has_begun or bool(frames)
                     yield from frames
         except av.FFmpegError as error:
-            self._damaged, self._read_error = self._damaged + 1, error
+            self._read_error = error
 
     def _timed(self) -> Iterator[Decoded]:
         previous, time, duration = None, Fraction(0), Fraction(0)
@@ -127,10 +127,8 @@ class Video:
         if max(self._reached, last.time) < self.seconds - slack:
             lengths = f"{float(last.time + last.duration):.1f} of its {float(self.seconds):.1f} seconds"
             raise UnreadableError(self.title, f"it is cut short, and ends after {lengths}")
-        if self._damaged:
-            raise UnreadableError(
-                self.title, f"it is damaged: {self._damaged} of its packets cannot be decoded"
-            )
+        if damaged := self._damaged + (self._read_error is not None):
+            raise UnreadableError(self.title, f"it is damaged: {damaged} of its packets cannot be decoded")
 
     def __iter__(self) -> Iterator[Frame]:
         with self._file:

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from ..detection.detections import _colour, _font
+from ..detection.detections import class_colour, font_for
 from ..files import writing
 from ..models.boxes import centres_to_corners
 
@@ -32,7 +32,7 @@ def write_batch_picture(images: Tensor, targets: Tensor, names: Sequence[str], p
         image = Image.fromarray(planes.permute(1, 2, 0).numpy()).resize((_SIDE, _SIDE))
         draw, own = ImageDraw.Draw(image), targets[targets[:, 0] == number]
         for label, *corners in torch.cat([own[:, 1:2], centres_to_corners(own[:, 2:]) * _SIDE], 1).tolist():
-            draw.rectangle(corners, outline=_colour(int(label)), width=2)
+            draw.rectangle(corners, outline=class_colour(int(label)), width=2)
         sheet.paste(image, (number % _COLUMNS * pitch, number // _COLUMNS * pitch))
     with writing(path) as file:
         sheet.save(file, "JPEG", quality=80, optimize=True)
@@ -44,12 +44,12 @@ def _legend(labels: list[int], names: Sequence[str], width: int) -> Image.Image:
     draw, left, top = ImageDraw.Draw(legend), _GAP, _TEXT // 2
     for label in labels:
         name = " ".join(names[label].split())[:_LONGEST_NAME]
-        name = name if _font(name, _TEXT) else f"class {label}"
-        font = _font(name, _TEXT)
+        name = name if font_for(name, _TEXT) else f"class {label}"
+        font = font_for(name, _TEXT)
         length = round(font.getlength(name)) + 3 * _TEXT
         if left + length > width:
             left, top = _GAP, top + line
-        draw.rectangle((left, top, left + _TEXT, top + _TEXT), fill=_colour(label))
+        draw.rectangle((left, top, left + _TEXT, top + _TEXT), fill=class_colour(label))
         draw.text((left + 1.5 * _TEXT, top), name, fill="black", font=font)
         left += length
     return legend.crop((0, 0, width, top + line - _TEXT // 2))
