@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..conv.cpu import takes_dtype
+from ..kernels import loading
 from ..plan.bind import Refusal, bind
 from ..plan.builder import Builder
 from ..plan.ir import Plan
@@ -24,8 +26,8 @@ Values = dict[int, Tensor]
 
 PLANNED_KINDS = (Layer, Pyramid, Sum, Concat, Channels, Upsample)
 
-# In half precision on a CPU, oneDNN transposes the weights of each channels-last convolution. That is repaid
-# from this many output values per weight, for models from YOLOv5s to YOLOv5x6.
+# In the half precisions that are left to it, oneDNN transposes the weights of each channels-last convolution.
+# That is repaid from this many output values per weight, for models from YOLOv5s to YOLOv5x6.
 _LEAST_VALUES_PER_WEIGHT = 0.75
 
 
@@ -150,10 +152,13 @@ class PlanStage:
 
         layer_specs = [specs[group.results[0]] for group in groups if isinstance(group.kind, Layer)]
         is_cpu = specs[self.inputs[0]].device.type == "cpu"
-        self._is_cpu_float32 = is_cpu and all(spec.dtype == torch.float32 for spec in layer_specs)
+        kernels = loading.cpu().cpu_conv
+        self._has_cpu_kernels = is_cpu and all(
+            spec.dtype == torch.float32 or takes_dtype(kernels, spec.dtype) for spec in layer_specs
+        )
         weights = sum(math.prod(specs[layer.conv.weight].shape) for layer in self.layers if layer.conv)
         outputs = sum(math.prod(spec.shape) for spec in layer_specs)
-        is_small = is_cpu and not self._is_cpu_float32 and outputs < _LEAST_VALUES_PER_WEIGHT * weights
+        is_small = is_cpu and not self._has_cpu_kernels and outputs < _LEAST_VALUES_PER_WEIGHT * weights
         self._gains = len(groups) > 1 and not is_small  # `conv_bn_act` judges a single layer by itself
         self._ran_alone = False
 
@@ -201,9 +206,9 @@ class PlanStage:
             if isinstance(bound, Refusal):
                 self._refusal = bound.reason
             else:
-                # In float32 on a CPU, recomputing costs no time.
+                # With our convolutions on a CPU, recomputing costs no time.
                 outputs = run(
-                    bound, inputs, self._is_cpu_float32 if executor.recompute is None else executor.recompute
+                    bound, inputs, self._has_cpu_kernels if executor.recompute is None else executor.recompute
                 )
         self._ran_alone = outputs is None
         if outputs is None:
