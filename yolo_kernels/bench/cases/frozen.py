@@ -1,6 +1,6 @@
 """A frozen model against ONNX Runtime and OpenVINO, or where they do not apply, against PyTorch.
 
-On a CPU, a 16-bit dtype is `freeze`'s `dtype`: the model and its images stay float32, as they do for OpenVINO.
+On a CPU, a 16-bit dtype is given to `freeze`. The model and its images stay float32, as for OpenVINO.
 """
 
 import copy
