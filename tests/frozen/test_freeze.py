@@ -240,5 +240,5 @@ def test_it_can_be_saved_and_loaded(model, images, tmp_path):
     assert_same_bits(loaded.detect(images), frozen.detect(images))
     restore, (_, inner) = frozen.__reduce__()
     assert (restore.__module__, restore.__name__) == ("yolo_kernels.frozen.model", "restore")
-    with pytest.raises(ValueError, match="format 2"):
-        restore(2, inner)
+    with pytest.raises(ValueError, match="format 3"):
+        restore(3, inner)

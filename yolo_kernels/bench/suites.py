@@ -33,6 +33,7 @@ SUMMARY = (
     Pick("step", title="Training step, float32"),
     Pick("autocast", title="Training step, mixed precision"),
     Pick("frozen", "*to boxes*", "Image to boxes, float32"),
+    Pick("frozen", "*to boxes in bfloat16", "Image to boxes, bfloat16"),
     Pick("autoshape", title="torch.hub model, photo to boxes"),
     Pick("loader", "*default, from JPEG", "Loading training batches from files"),
     Pick("busy", "*one image, beside*", "Inference beside a busy process"),

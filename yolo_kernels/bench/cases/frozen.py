@@ -6,6 +6,7 @@ On a CPU, a 16-bit dtype is given to `freeze`. The model and its images stay flo
 import copy
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -62,7 +63,7 @@ def _entrants(setup: Setup, shape: tuple[int, ...], is_lifelike: bool) -> _Entra
     model, images = model.eval().fuse().to(dtype), images.to(dtype)
     stock = copy.deepcopy(model).to(memory_format=torch.channels_last)
     eager = torch.no_grad()(lambda x: stock(x.contiguous(memory_format=torch.channels_last))[0])
-    found = all_runtimes(model, images)
+    found = all_runtimes(model, images, int8=dtype != setup.dtype)
     peers, tolerances = found.defaults or setup.compiled({"channels-last eager": eager}), found.tolerances()
     if images.is_cuda:
         for name, peer in list(peers.items()):
@@ -118,7 +119,10 @@ def _detect_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
 
 
 def frozen(setup: Setup) -> Iterator[Case]:
-    """One square image, and a batch of video frames. `all_shapes` adds the other two combinations."""
+    """One square image, and a batch of video frames. `all_shapes` adds the other two combinations.
+
+    A float32 run on a CPU also times each shape in bfloat16, which is where OpenVINO's int8 stands beside us.
+    """
     model = skeleton(setup.model)
     stride, batch = int(model.stride.max()), setup.batch
     height = stride * -(-setup.size * 9 // (16 * stride))
@@ -127,11 +131,12 @@ def frozen(setup: Setup) -> Iterator[Case]:
         (batch, height),
         *([(1, height), (batch, setup.size)] if setup.all_shapes else []),
     ]
+    precisions = [(setup, "")]
+    if setup.device.type == "cpu" and setup.dtype == torch.float32:
+        precisions.append((replace(setup, dtype=torch.bfloat16), " in bfloat16"))
     for images, rows in dict.fromkeys(sizes):
         shape = images, model.yaml.get("ch", 3), rows, setup.size
-        for label, contest in (("forward", _forward_contest), ("to boxes", _detect_contest)):
-            yield Case(
-                "frozen",
-                f"{setup.model} {shape_label(shape)}, {label}",
-                functools.partial(contest, setup, shape),
-            )
+        for own, suffix in precisions:
+            for job, contest in (("forward", _forward_contest), ("to boxes", _detect_contest)):
+                label = f"{setup.model} {shape_label(shape)}, {job}{suffix}"
+                yield Case("frozen", label, functools.partial(contest, own, shape))

@@ -69,8 +69,10 @@ def _runs_wholly_in(precision: torch.dtype, params: Params) -> bool:
     weight = next((entry.weight for entry in params if isinstance(entry, ConvParams)), None)
     if weight is None or weight.dtype != torch.float32 or any(norm_act_of(own).training for own in params):
         return False
-    kernels = Op.registry["batch_norm_act"].select(weight).cpu_conv
-    return not weight.is_cpu or (kernels is not None and uses_amx(kernels, cpu_precision(kernels, precision)))
+    backend = Op.registry["batch_norm_act"].select(weight)
+    if backend.cpu_conv is not None:
+        return uses_amx(backend.cpu_conv, cpu_precision(backend.cpu_conv, precision))
+    return backend.triton_conv is not None or not weight.is_cpu
 
 
 class FrozenPlan:
