@@ -134,7 +134,9 @@ def test_a_fault_of_the_frozen_model_alone_fails(monkeypatch):
         return yk.freeze(twin)
 
     monkeypatch.setattr("yolo_kernels.bench.check.tasks.freeze", freeze_another)
-    assert wrong_groups(check(yk.models.build(CONFIG))) == {"frozen outputs"}
+    model = yk.models.build("yolov5n")  # deep enough for its maps to fade to zero
+    model(torch.zeros(2, 3, 64, 64))  # as upstream's constructor does
+    assert wrong_groups(check(model)) == {"frozen outputs"}
 
 
 def test_an_error_of_ours_fails(monkeypatch):

@@ -1,5 +1,6 @@
 """How much memory a call takes."""
 
+import gc
 import itertools
 import os
 from collections.abc import Callable
@@ -11,6 +12,16 @@ from torch.profiler import ProfilerActivity, profile
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     """The most that PyTorch's allocator holds during the call, beyond what it held before."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # or freeing some earlier call's garbage would hide what this one takes
+    try:
+        return _peak_bytes(run, device)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

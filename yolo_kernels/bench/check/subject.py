@@ -130,8 +130,9 @@ def largest_batch(
 
 
 def _is_untrained(norm: Any) -> bool:
-    mean, variance = norm.running_mean, norm.running_var
-    return mean is not None and not mean.any() and bool((variance == 1).all())
+    """Its channels have one variance. That need not be 1: upstream's constructor runs a batch of zeros."""
+    variance = norm.running_var
+    return variance is not None and bool(variance.max() < 1.01 * variance.min())
 
 
 @torch.no_grad()
