@@ -14,6 +14,7 @@ from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import running, worker
 from benchmarks.gpu_check.parts import DEFAULT, PARTS, Cases, Command
 from tests import stub_gpu
+from tests.stub_gpu.build import is_available
 from yolo_kernels.bench import record
 from yolo_kernels.bench.case import Setup
 from yolo_kernels.bench.cases import FAMILIES, training
@@ -49,7 +50,7 @@ def test_a_missing_tool_is_named():
 
 def misbehaving_worker(part, first, driver):
     def illegal_access():
-        raise torch.AcceleratorError("an illegal memory access")
+        raise RuntimeError("an illegal memory access")
 
     def process_id():
         return [os.getpid()]
@@ -171,7 +172,7 @@ def test_the_training_benchmark_notices_one_wrong_gradient(monkeypatch):
         case.prepare()
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="the stub needs CUDA torch")
+@pytest.mark.skipif(not is_available(), reason=is_available.__doc__)
 def test_every_kind_of_part_runs_on_the_stub(tmp_path):
     """The parts left out are pytest runs, or these same cases with compiled peers or other sizes."""
     sanitizer = tmp_path / "compute-sanitizer"

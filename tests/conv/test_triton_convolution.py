@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.backends import GPU, interpreted
+from tests.support.backends import GPU, interpreted, skip_unless_triton_is_checked
 from tests.support.layers import (
     Arguments,
     Layer,
@@ -20,7 +20,7 @@ from tests.support.tensors import DTYPES, assert_same_bits
 from yolo_kernels.kernels import devices, loading
 from yolo_kernels.kernels.convolver import Geometry
 
-pytest.importorskip("triton")
+skip_unless_triton_is_checked()
 
 IMAGE = Part(3, None, needs_gradient=False)
 LAYERS = {

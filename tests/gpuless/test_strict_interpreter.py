@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.support.backends import interpreted
+from tests.support.backends import interpreted, skip_unless_triton_is_checked
 
+skip_unless_triton_is_checked()
 triton = pytest.importorskip("triton")
 tl = triton.language
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.ptx import process
+from tests.support.backends import skip_unless_triton_is_checked
 from tests.support.layers import Arguments, Layer, Part
 from yolo_kernels import ops
 from yolo_kernels.conv.autotune.backend import AutotunedConv
@@ -17,6 +18,7 @@ from yolo_kernels.kernels.arguments import Normalization
 from yolo_kernels.reference.batch_norm_act import ACTIVATIONS
 from yolo_kernels.runtime import dispatch
 
+skip_unless_triton_is_checked()
 card, sass = pytest.importorskip("tests.ptx.card"), pytest.importorskip("tests.ptx.sass")
 
 PRODUCTS = {"convolve_kernel", "input_gradient_kernel", "weight_gradient_kernel"}

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from tests.ptx import process
+from tests.support.backends import skip_unless_triton_is_checked
 from tests.support.layers import Arguments, Layer, Part
 from yolo_kernels.kernels import loading
 
+skip_unless_triton_is_checked()
 card, sass = pytest.importorskip("tests.ptx.card"), pytest.importorskip("tests.ptx.sass")
 plans = pytest.importorskip("yolo_kernels.kernels.triton.conv.plans")
 

@@ -29,11 +29,16 @@ class Spy:
         return lambda *args: self.calls.append(name) or function(*args)
 
 
+def skip_unless_triton_is_checked():
+    """For a test or a whole module of the Triton convolutions, or one that reaches into Triton."""
+    if not is_checked():
+        pytest.skip("it needs one of the checked releases of Triton", allow_module_level=True)
+
+
 def interpreted():
     if HAS_GPU:
         pytest.skip("with a GPU, Triton compiles rather than interprets")
-    if not is_checked():
-        pytest.skip("the strict interpreter needs one of the checked releases of Triton")
+    skip_unless_triton_is_checked()
     importlib.import_module("tests.support.strict_interpreter")
     return loading.triton().kernels
 

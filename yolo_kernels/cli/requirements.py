@@ -29,7 +29,7 @@ def _numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]
 
 
-_SCORING = Requirement("faster_coco_eval", "faster-coco-eval", "1.8")
+_SCORING = Requirement("faster_coco_eval", "faster-coco-eval", "1.6.7")
 REQUIREMENTS = {
     "train": (_SCORING, Requirement("scipy", "scipy")),
     "val": (_SCORING,),
