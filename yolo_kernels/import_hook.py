@@ -47,9 +47,9 @@ _FINDER = _Finder()
 
 
 def accelerate() -> None:
-    """Swap the fused ops into upstream YOLOv5's model, loss, NMS and EMA, for the rest of this process.
+    """Swap the fused ops into upstream YOLOv5's model, loss, NMS, EMA and data set, in this process.
 
-    The same goes for the models, loss and NMS of the `ultralytics` package.
+    The same goes for the models, loss, NMS and data set of the `ultralytics` package.
 
     Call it at the top of a script, before or after the imports. Only code that is exactly a known
     version is swapped. A line on standard error tells of each part when it is first used, and

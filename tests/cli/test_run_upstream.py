@@ -36,6 +36,7 @@ def test_val_scores_as_published(python):
         "0",
     )
     assert swapped(output) == ["NMS", "model"]
+    assert output.count("yolo_kernels: validation data: swapped") == 1
     scores = re.search(r"all +128 +929 +\S+ +\S+ +(\S+) +(\S+)", output).groups()
     assert list(map(float, scores)) == pytest.approx([0.545, 0.350], abs=0.00101)
 
@@ -51,6 +52,10 @@ def test_train_follows_the_stock_curve_and_saves_a_plain_checkpoint(python, tmp_
                 [float(value) for row in csv.DictReader(file) for key, value in row.items() if "loss" in key]
             )
     assert swapped(output) == ["EMA", "NMS", "loss", "model"]
+    assert re.findall(r"yolo_kernels: (\w+) data: (.*)", output) == [
+        ("training", "swapped"),
+        ("validation", "swapped"),
+    ]
     assert len(curves[0]) == 12
     assert curves[1] == pytest.approx(curves[0], rel=2e-3)
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.families.copies import both_ways
+from tests.support.datasets import write_dataset
 from yolo_kernels.families import verdicts
 
 
@@ -14,3 +15,11 @@ def copies(upstream, tmp_path, monkeypatch):
     yield functools.partial(both_ways, tmp_path)
     for name in [name for name in sys.modules if name.startswith("upstream_copy_")]:
         del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """`pictures(name, has_polygons)` gives a labelled folder. Each name has its own caches."""
+    return functools.cache(
+        lambda name, has_polygons=False: write_dataset(tmp_path_factory.mktemp(name), has_polygons)
+    )

@@ -19,6 +19,13 @@ CONTENTS = {
     "utils.segment.loss": {"utils.segment.loss": "ComputeLoss"},
     "utils.general": {"utils.general": "xywh2xyxy non_max_suppression"},
     "utils.torch_utils": {"utils.torch_utils": "is_parallel de_parallel ModelEMA"},
+    "utils.dataloaders": {
+        "utils.general": "xywhn2xyxy xyxy2xywhn xyn2xy clip_boxes",
+        "utils.augmentations": (
+            "Albumentations augment_hsv letterbox random_perspective copy_paste mixup box_candidates"
+        ),
+        "utils.dataloaders": "LoadImagesAndLabels",
+    },
     "models.yolo": {
         "models.common": "Conv Bottleneck C3 SPPF Concat",
         "models.yolo": "Detect Segment BaseModel DetectionModel parse_model",

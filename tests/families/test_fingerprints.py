@@ -14,7 +14,7 @@ import yolo_kernels as yk
 from tests.known_versions import catalogue, history
 from yolo_kernels.families import fingerprints
 from yolo_kernels.families.fingerprints import Fingerprint, Role, Unpatched
-from yolo_kernels.families.yolov5 import is_stateless, versions
+from yolo_kernels.families.yolov5 import hub, is_stateless, versions
 
 SOURCE = """
 import math, torch
@@ -174,9 +174,9 @@ def test_a_file_of_another_format_is_refused(tmp_path):
 
 def test_the_maintainers_checks_find_what_is_stored_for_the_package(upstream):
     package = history.folder(Path(upstream("models.yolo").__file__).parents[1])
-    stored, passed = fingerprints.read_versions(versions.KNOWN), set()
+    stored, passed = fingerprints.read_versions(versions.KNOWN) | fingerprints.read_versions(hub.KNOWN), set()
     for excerpt in catalogue.excerpts([("package", package)]):
-        if (version := catalogue.judge(*excerpt)).traits:
+        for version in filter(lambda version: version.traits, catalogue.judge_all(*excerpt)):
             passed.add(version.place.role.name)
             assert stored[version.place.role.name][version.digest]["traits"] == version.traits._asdict()
     assert passed == set(stored)
@@ -188,6 +188,8 @@ def test_the_maintainers_checks_find_what_is_stored_for_the_package(upstream):
         ("utils/loss.py", "CIoU=True", "DIoU=True"),
         ("utils/loss.py", "g = 0.5", "g = 0.4"),
         ("utils/general.py", "max_nms = 30000", "max_nms = 3000"),
+        ("utils/augmentations.py", "ar_thr=100", "ar_thr=60"),
+        ("utils/dataloaders.py", "random.shuffle(indices)", "indices.reverse()"),
         ("models/yolo.py", "- 0.5", "- 0.4"),
         ("models/common.py", "return self.act(self.conv(x))", "self.seen = x; return x"),
     ],
@@ -202,7 +204,7 @@ def test_the_maintainers_checks_fail_other_behaviour(upstream, path, old, new):
         ),
     ]
     (excerpt,) = (excerpt for excerpt in catalogue.excerpts(snapshots) if excerpt[1].startswith("edited"))
-    assert catalogue.judge(*excerpt).traits is None
+    assert [version.traits for version in catalogue.judge_all(*excerpt)] == [None]
 
 
 def test_every_block_of_ours_is_stateless_until_it_is_patched(monkeypatch):

@@ -68,7 +68,7 @@ def _versions_in_clone(arguments):
     else:
         snapshots = [(name, history.folder(arguments.source))]
     for excerpt in sorted(catalogue.excerpts(snapshots), key=lambda excerpt: excerpt[0].role.name):
-        yield catalogue.judge(*excerpt)
+        yield from catalogue.judge_all(*excerpt)
 
 
 def _one_version_a_line(roles):

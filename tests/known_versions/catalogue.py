@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import itertools
+import operator
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from yolo_kernels.families import verdicts
 from yolo_kernels.families.fingerprints import Role
 from yolo_kernels.families.yolov5 import hub, versions
 
-from . import history, parity, wrappers
+from . import datasets, history, parity, wrappers
 
 
 class Place(NamedTuple):
@@ -46,6 +47,14 @@ PLACES = [
         Place(versions.MODEL_LOOP, parity.check_model_loop, "models/yolo.py", "*", ("forward", loop))
         for loop in ("_forward_once", "forward_once")
     ),
+    Place(versions.READER, datasets.check_reader, "utils/general.py", None, ("imread",)),
+    Place(
+        versions.ALBUMENTATIONS,
+        datasets.check_albumentations,
+        "utils/augmentations.py",
+        "Albumentations",
+        ("__call__",),
+    ),
     Place(versions.BLOCK, parity.check_block, "models/yolo.py", "Segment", ("forward",)),
     *(
         Place(versions.BLOCK, parity.check_block, path, "*", (name,))
@@ -61,6 +70,12 @@ PLACES = [
         )
         for names in (("forward",), ("forward", "from_numpy"))
     ),
+]
+# A data set is checked whole, and vouches for each function that it calls. Its first methods were functions.
+_DATASETS = [
+    Place(versions.SAMPLE, datasets.check, f"utils/{module}.py", "LoadImagesAndLabels", names)
+    for module in ("dataloaders", "datasets")
+    for names in (("__getitem__", "collate_fn", "load_image", "load_mosaic"), ("__getitem__", "collate_fn"))
 ]
 
 # The values to try for each trait. Where two would pass, the first swaps more calls.
@@ -94,6 +109,9 @@ def excerpts(snapshots):
                 source = history.excerpt(read, place.path, owner, place.names, ignored)
                 if source and (place.role, source) not in found:
                     found[place.role, source] = place, f"{label} {owner or place.names[0]}"
+        sources = ((place, history.excerpt(read, *place[2:], {"check_version"})) for place in _DATASETS)
+        for place, source in itertools.islice(filter(operator.itemgetter(1), sources), 1):
+            found.setdefault((place.role, source), (place, f"{label} {place.owner}"))
     return [(place, seen, source) for (_, source), (place, seen) in found.items()]
 
 
@@ -105,7 +123,8 @@ def _loaded(place, source):
         path.write_text(source, encoding="utf-8")
         spec = importlib.util.spec_from_file_location("excerpt", path)
         module = sys.modules["excerpt"] = importlib.util.module_from_spec(spec)
-        is_module = place.role not in (versions.LOSS, versions.TARGETS, versions.EMA, versions.MODEL_LOOP)
+        plain = versions.LOSS, versions.TARGETS, versions.EMA, versions.MODEL_LOOP
+        is_module = place.role not in (*plain, versions.SAMPLE, versions.ALBUMENTATIONS)
         vars(module).update(
             Base=nn.Module if is_module else object,
             Segment=type("Segment", (), {}),
@@ -141,7 +160,26 @@ def judge(place, seen, source):
                 digest = digest or place.role.fingerprint(*functions).digest
                 place.check(subject, traits)
         except Exception as error:
-            failures.append(" ".join(f"{type(error).__name__}: {error}".split())[:110])
+            failures.append(_one_line(error))
         else:
             return Version(place, seen, source, digest, traits, "")
     return Version(place, seen, source, digest, None, " | ".join(dict.fromkeys(failures)))
+
+
+def judge_all(place, seen, source):
+    """The verdict on each function that an excerpt vouches for."""
+    if place not in _DATASETS:
+        return [judge(place, seen, source)]
+    try:
+        with _loaded(place, source) as subject:
+            found = place.check(subject)
+    except Exception as error:
+        return [Version(place, seen, source, None, None, _one_line(error))]
+    return [
+        Version(place._replace(role=role), seen, code, digest, traits, "")
+        for role, code, digest, traits in found
+    ]
+
+
+def _one_line(error):
+    return " ".join(f"{type(error).__name__}: {error}".split())[:110]

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 FOLDERS = ("models", "utils")
-LIBRARIES = {"torch", "torchvision", "math", "numpy", "time", "warnings"}
+LIBRARIES = {"torch", "torchvision", "math", "numpy", "cv2", "random", "time", "warnings"}
 
 
 def _git(clone, *arguments):

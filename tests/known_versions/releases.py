@@ -12,7 +12,9 @@ import io
 import itertools
 import re
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -20,13 +22,14 @@ import torch
 import yolo_kernels as yk
 from tests.support.anchor_free import batch, package, scene, small_model
 from tests.support.backends import cpu_calls
+from tests.support.datasets import STRONG, anchor_free_dataset, assert_same_data, epoch, write_dataset
 from yolo_kernels.families import verdicts
 from yolo_kernels.families.fingerprints import NoTraits, Role
 from yolo_kernels.families.swapping import running
 from yolo_kernels.families.syntax import syntax_of
 from yolo_kernels.families.ultralytics import scope, versions
 from yolo_kernels.families.ultralytics.recognition import reached
-from yolo_kernels.families.ultralytics.swaps import loss, nms
+from yolo_kernels.families.ultralytics.swaps import dataset, loss, nms
 
 from .catalogue import Place, Version
 from .parity import check_keeps_no_state
@@ -123,6 +126,28 @@ def check_network():
         check_keeps_no_state(running(stock, name))
 
 
+def check_data():
+    dataset.install(package("data.dataset"))
+    cases = [
+        {},
+        STRONG | {"copy_paste_mode": "mixup", "bgr": 0.5, "cache": "ram"},
+        STRONG | {"mosaic": 0.0, "rect": True},
+        STRONG | {"cutmix": 0.5},
+        {"augment": False},
+        {"augment": False, "rect": True},
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        images = write_dataset(Path(folder))
+        for options in cases:
+            results = []
+            for is_on in (True, False):
+                with scope.entered(is_on):
+                    results.append(epoch(anchor_free_dataset(images, **options)))
+            assert_same_data(*results)
+    told = {"training data": ["swapped", "swapped up to `CutMix`"], "validation data": ["swapped"]}
+    assert verdicts._told == told, verdicts._told
+
+
 def check_block(kind, name):
     """A block is never swapped, so we only read it. It may call torch and its children, and store nothing."""
     block = kind.__new__(kind)
@@ -148,6 +173,7 @@ def _checks():
     """Each with the roles that it vouches for."""
     yield check_loss, [versions.LOSS]
     yield check_nms, [versions.NMS]
+    yield check_data, [versions.DATA]
     yield check_network, [versions.MODEL_LOOP, versions.HEAD, versions.ATTENTION, versions.LOSS_CALLER]
     for module in map(package, ("nn.modules.conv", "nn.modules.block")):
         for kind in vars(module).values():
@@ -193,7 +219,8 @@ def judge():
             yield Version(Place(roles[0], check, "", None, ()), release, "", None, None, failure)
         for (role, functions), fingerprint in met.items():
             sources = [inspect.unwrap(function) for function in functions]
-            is_opaque = any(function.__closure__ for function in sources) or not fingerprint.has_source
+            enclosing = {name for function in sources for name in function.__code__.co_freevars}
+            is_opaque = enclosing - {"__class__"} or not fingerprint.has_source
             problem = failure or ("its hash would not cover all its code" if is_opaque else "")
             yield Version(
                 Place(role, check, "", None, ()),

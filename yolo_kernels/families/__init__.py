@@ -1,4 +1,4 @@
-"""What is particular to each family of models: its head, loss, NMS and training scripts.
+"""What is particular to each family of models: its head, loss, NMS, data set and training scripts.
 
 This module imports neither torch nor a family, since `accelerate` reads it before a script starts.
 """
@@ -22,6 +22,9 @@ TRIGGERS = (
     Trigger("utils.segment.loss", "ComputeLoss", "families.yolov5.swaps.targets"),
     Trigger("utils.general", "non_max_suppression", "families.yolov5.swaps.nms"),
     Trigger("utils.torch_utils", "ModelEMA", "families.yolov5.swaps.ema"),
+    Trigger("utils.dataloaders", "LoadImagesAndLabels", "families.yolov5.swaps.dataset"),
+    Trigger("utils.datasets", "LoadImagesAndLabels", "families.yolov5.swaps.dataset"),  # before May 2022
+    Trigger("ultralytics.data.dataset", "YOLODataset", "families.ultralytics.swaps.dataset"),
     Trigger("ultralytics.nn.tasks", "BaseModel", "patching.accelerated_ultralytics"),
     Trigger("ultralytics.engine.model", "Model", "families.ultralytics.engine"),
     Trigger("ultralytics.engine.trainer", "BaseTrainer", "families.ultralytics.engine"),

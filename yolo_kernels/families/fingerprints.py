@@ -26,7 +26,9 @@ FORMAT_VERSION = 1  # of a family's known.json. Raise it when a change here give
 
 Traits = TypeVar("Traits")
 
-_LIBRARIES = frozenset({"builtins", "math", "torch", "torchvision"})  # known by name, in any release
+_LIBRARIES = frozenset({"builtins", "copy", "math", "torch", "torchvision"})  # known by name, in any release
+# Data sets call these too. Their functions are of many kinds, and OpenCV's do not tell where they are from.
+_DATA_LIBRARIES = frozenset({"cv2", "numpy", "random"})
 _OUR_MODELS = "yolo_kernels.models"
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or matmul".split()
 _OPERATORS = [
@@ -77,6 +79,19 @@ def _origin(value: Any, lookups: Lookups) -> tuple[str, str]:
     return _OUR_MODELS if module.startswith(f"{_OUR_MODELS}.") else module.partition(".")[0], name
 
 
+def _data_library_name(value: Any, module: ModuleType, lookups: Lookups) -> str | None:
+    """Such as "cv2.resize", for a function that was found in `module` and is that library's own."""
+    package = module.__name__.partition(".")[0]
+    if package not in _DATA_LIBRARIES or not callable(value):
+        return None
+    function = value.__func__ if type(value) is MethodType else value
+    if type(function) is FunctionType or isinstance(function, type):
+        is_own = _origin(function, lookups)[0] == package
+    else:
+        is_own = type(function).__module__.startswith(("builtins", "_cython", package))
+    return f"{package}.{getattr(function, '__name__', '?')}" if is_own else None
+
+
 def _is_unpatched(owner: Any, name: str, lookups: Lookups) -> bool:
     """Whether `owner.name` is what its library put there."""
     value = lookups.read(owner, name)
@@ -115,7 +130,8 @@ class Fingerprint:
 
     Args:
         functions: Functions that only make sense together, such as a head's `forward` and `_make_grid`.
-        ignored: Global names to leave out, because the swap never depends on them or calls them itself.
+        ignored: Global names to leave out, such as `LOGGER` or `cv2.imread`, because the swap never depends
+            on them or calls them itself.
         has_free_defaults: Leave out the default values of `functions`, because the swap passes them on.
     """
 
@@ -156,18 +172,21 @@ class Fingerprint:
             return f"#{self._visited.index(function)}"
         self._visited.append(function)
         syntax = syntax_of(function)
-        if syntax is None or function.__closure__:
+        if syntax is None or function.__code__.co_freevars not in ((), ("__class__",)):  # for `super()`
             self.has_source &= syntax is not None or function.__code__.co_name == "<lambda>"
             self.is_ours = False
             return "?"
+        self.is_ours &= not function.__closure__
         defaults = self.lookups.read(function, "__defaults__")
         parts = [syntax.text, self._describe(defaults) if with_defaults else ""]
         parts += [
-            self._reference(function, path) for path in syntax.references if path[0] not in self._ignored
+            self._reference(function, path)
+            for path in syntax.references
+            if self._ignored.isdisjoint((path[0], ".".join(path)))
         ]
-        # The code may call any of these on a tensor.
+        # The code may call any of these on a tensor. `Tensor.__call__` is no method, but the constructor.
         for name in (*syntax.attributes, *_OPERATORS):
-            if hasattr(Tensor, name) and not _is_unpatched(Tensor, name, self.lookups):
+            if name != "__call__" and hasattr(Tensor, name) and not _is_unpatched(Tensor, name, self.lookups):
                 self.is_ours = False
                 parts.append(f"patched Tensor.{name}")
         return f"def({';'.join(parts)})"
@@ -178,8 +197,11 @@ class Fingerprint:
         if value is _MISSING:
             value = self.lookups.read(function.__builtins__, name)
         while attributes and isinstance(value, ModuleType):
-            name = attributes.pop(0)
-            value = self.lookups.read(value, name)
+            module, name = value, attributes.pop(0)
+            value = self.lookups.read(module, name)
+            if library_name := _data_library_name(value, module, self.lookups):
+                self.is_ours = False
+                return library_name
         self.is_ours &= _origin(value, self.lookups)[1] in ("", name)
         return self._describe(value)
 

@@ -1,6 +1,5 @@
 """What the swaps of every family's `non_max_suppression` have in common."""
 
-import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .fingerprints import Role
-from .swapping import require, swap
+from .swapping import require, swap, update_importers
 
 _NAME = "non_max_suppression"
 
@@ -32,12 +31,6 @@ def require_span(found: Sequence[Tensor], class_offset: float) -> None:
 
 
 def swap_nms(module: ModuleType, role: Role[Any], adapter: Callable[..., Any], **options: Any) -> None:
-    """Swap it in every module that has imported it. `options` are those of `swap`.
-
-    Under any other name it is a reference that the program has saved, perhaps to compare with.
-    """
-    stock = vars(module)[_NAME]
+    """Swap it in every module that has imported it. `options` are those of `swap`."""
     swap(module, _NAME, "NMS", role, adapter, **options)
-    for importer in list(sys.modules.values()):
-        if type(importer) is ModuleType and vars(importer).get(_NAME) is stock:
-            vars(importer)[_NAME] = vars(module)[_NAME]
+    update_importers(module, _NAME)

@@ -1,8 +1,9 @@
 """Puts an adapter in front of a function, and decides on every call which of the two runs."""
 
 import inspect
+import sys
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -20,43 +21,26 @@ class Declined(Exception):
     """An adapter cannot reproduce this call, so the original must run. The message tells the user why."""
 
 
-class Swap:
-    """Stands in for `stock`. While that is a known version, a call runs `adapter(traits, stock, *arguments)`.
+class StandIn:
+    """Takes the place of the function `stock`, and prints nothing.
 
+    While `stock` is a known version, a call runs `adapter(stock, *arguments)`. With no `role` it always does.
     It is an object, so that a program that sets `__defaults__` or `__code__` on it reaches `stock`.
     """
 
-    __slots__ = ("__weakref__", "__wrapped__", "_adapter", "_is_on", "_part", "_role", "_signature")
+    __slots__: tuple[str, ...] = ("__weakref__", "__wrapped__", "_adapter", "_role", "_signature")
 
-    def __init__(
-        self,
-        stock: FunctionType,
-        part: str,
-        role: Role[Any],
-        adapter: Callable[..., Any],
-        is_on: Callable[[], bool] | None = None,
-    ) -> None:
-        self._is_on = is_on
-        self.__wrapped__, self._part, self._role, self._adapter = stock, part, role, adapter
+    def __init__(self, stock: FunctionType, role: Any, adapter: Callable[..., Any]) -> None:
+        self.__wrapped__, self._role, self._adapter = stock, role, adapter
         self._signature: tuple[Any, inspect.Signature] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         stock = self.__wrapped__
-        if torch.compiler.is_dynamo_compiling() or not (self._is_on is None or self._is_on()):
+        if self._role is None:
+            return self._adapter(stock, *args, **kwargs)
+        if self._role.match(stock) is None:
             return stock(*args, **kwargs)
-        try:
-            if (traits := self._role.match(stock)) is None:
-                raise Declined(self._role.why_unknown(stock))
-            result = self._adapter(traits, stock, *self._bind(args, kwargs))
-        except Declined as reason:
-            tell(self._part, f"left as written, since {reason}")
-        except (ArgumentError, TypeError, AttributeError, LookupError):
-            # If the arguments are wrong for `stock` too, it raises the error that the program expects.
-            tell(self._part, "left as written, since the fused op does not take these arguments")
-        else:
-            tell(self._part, "swapped")
-            return result
-        return stock(*args, **kwargs)
+        return self._adapter(stock, *self._bind(args, kwargs))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         stock = self.__wrapped__
@@ -81,7 +65,7 @@ class Swap:
         return getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in Swap.__slots__:
+        if name in StandIn.__slots__ or name in type(self).__slots__:
             object.__setattr__(self, name, value)
         else:
             setattr(self.__wrapped__, name, value)
@@ -89,6 +73,41 @@ class Swap:
     def __reduce__(self) -> str:
         """Pickled by name, as a function is."""
         return self.__wrapped__.__qualname__
+
+
+class Swap(StandIn):
+    """Runs `adapter(traits, stock, *arguments)`, or `stock` if that declines, and tells the user which."""
+
+    __slots__ = ("_is_on", "_part")
+
+    def __init__(
+        self,
+        stock: FunctionType,
+        part: str,
+        role: Role[Any],
+        adapter: Callable[..., Any],
+        is_on: Callable[[], bool] | None = None,
+    ) -> None:
+        super().__init__(stock, role, adapter)
+        self._part, self._is_on = part, is_on
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        stock = self.__wrapped__
+        if torch.compiler.is_dynamo_compiling() or not (self._is_on is None or self._is_on()):
+            return stock(*args, **kwargs)
+        try:
+            if (traits := self._role.match(stock)) is None:
+                raise Declined(self._role.why_unknown(stock))
+            result = self._adapter(traits, stock, *self._bind(args, kwargs))
+        except Declined as reason:
+            tell(self._part, f"left as written, since {reason}")
+        except (ArgumentError, TypeError, AttributeError, LookupError):
+            # If the arguments are wrong for `stock` too, it raises the error that the program expects.
+            tell(self._part, "left as written, since the fused op does not take these arguments")
+        else:
+            tell(self._part, "swapped")
+            return result
+        return stock(*args, **kwargs)
 
 
 def swap(
@@ -108,12 +127,34 @@ def swap(
         setattr(owner, name, Swap(stock, part, role, adapter, is_on))
 
 
+def stand_in(owner: Any, name: str, role: Role[Any] | None, adapter: Callable[..., Any]) -> None:
+    """Like `swap`, for an adapter that decides by itself what runs, and prints nothing."""
+    if type(stock := vars(owner).get(name)) is FunctionType:
+        setattr(owner, name, StandIn(stock, role, adapter))
+
+
+def update_importers(module: ModuleType, name: str) -> None:
+    """Gives a module's swapped function to every module that has imported the original.
+
+    Under any other name it is a reference that the program has saved, perhaps to compare with.
+    """
+    stock = behind(swapped := vars(module)[name])
+    for importer in list(sys.modules.values()):
+        if type(importer) is ModuleType and vars(importer).get(name) is stock:
+            vars(importer)[name] = swapped
+
+
+def behind(function: Any) -> Any:
+    """The function itself, or the one that it stands in for."""
+    return function.__wrapped__ if isinstance(function, StandIn) else function
+
+
 def method_of(instance: Any, name: str) -> Any:
     """The function that `instance.name(...)` runs, behind our swap. None if that is not its own method."""
     method = getattr(instance, name, None)
     if type(method) is not MethodType or method.__self__ is not instance:
         return None
-    return method.__func__.__wrapped__ if type(method.__func__) is Swap else method.__func__
+    return behind(method.__func__)
 
 
 def running(module: Any, name: str) -> Any:

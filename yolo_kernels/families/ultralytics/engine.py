@@ -21,7 +21,7 @@ from ...capture.entry import ATTRIBUTES
 from ...capture.wrapping import Function, is_switched_on, wrap
 from . import scope
 from .recognition import base_named, is_model
-from .swaps import loss, nms
+from .swaps import dataset, loss, nms
 
 _CHOICE = "_yolo_kernels_choice"  # on a `YOLO` object: its options for `patch`, or None after `unpatch`
 _SCRIPT_START = f"""import sys
@@ -95,6 +95,7 @@ def _install_all() -> None:
         install(importlib.import_module(name))
     loss.install(importlib.import_module("ultralytics.utils.loss"))
     nms.install(importlib.import_module("ultralytics.utils.nms"))
+    dataset.install(importlib.import_module("ultralytics.data.dataset"))
 
 
 def _patch_new(networks: list[Any]) -> None:

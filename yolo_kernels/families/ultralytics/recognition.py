@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+from collections.abc import Container
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from ..swapping import running
+from ..swapping import behind, running
 from . import versions
 
 
@@ -28,22 +29,29 @@ def _names_in(code: CodeType) -> tuple[str, ...]:
     return tuple(sorted({*code.co_names, *nested} - {*dir(nn.Module)}))
 
 
-def reached(instance: Any, entry: str) -> list[Any]:
+def reached(instance: Any, entry: str, ignored: Container[str] = ()) -> list[Any]:
     """The method `entry`, and the methods and properties of `instance` that it names, directly or not.
 
     So a release may split a method in two without our knowing the new name. A method that was replaced on
-    the instance gives None, which matches no version.
+    the instance gives None, which matches no version. One that calls `super()` comes with those that it
+    overrides.
     """
     kind, names, functions = type(instance), [entry], []
     for name in names:
         member = getattr(kind, name, None)
-        functions.append(function := member.fget if type(member) is property else running(instance, name))
-        if type(function) is FunctionType:
-            for other in _names_in(inspect.unwrap(function).__code__):
-                member = getattr(kind, other, None)
-                if (callable(member) or type(member) is property) and other not in names:
-                    names.append(other)
+        found = [member.fget if type(member) is property else running(instance, name)]
+        if "super" in _names_of(found[0]):
+            found += [behind(vars(base)[name]) for base in kind.__mro__ if name in vars(base)][1:]
+        functions += found
+        for other in (other for function in found for other in _names_of(function)):
+            member = getattr(kind, other, None)
+            if (callable(member) or type(member) is property) and other not in names and other not in ignored:
+                names.append(other)
     return functions
+
+
+def _names_of(function: Any) -> tuple[str, ...]:
+    return _names_in(inspect.unwrap(function).__code__) if type(function) is FunctionType else ()
 
 
 def is_model(module: Any) -> bool:

@@ -21,3 +21,7 @@ HEAD = Role(KNOWN, "head", NoTraits)
 ATTENTION = Role(KNOWN, "attention", NoTraits)
 MODEL_LOOP = Role(KNOWN, "model loop", NoTraits)
 BLOCK = Role(KNOWN, "block", NoTraits)
+# The ignored names read files, log, and serve settings and labels that run as written.
+_UNUSED = "imread LOGGER SemanticFormat resample_segments segment2box bbox_ioa to_4tuple xyxyxyxy2xywhr"
+DATA = Role(KNOWN, "data", NoTraits, ignored=f"{_UNUSED} polygons2masks polygons2masks_overlap")
+"""The methods of the data set, of one of its transforms, or of its containers for boxes."""

@@ -95,7 +95,7 @@ class ComputeLoss:
         self._anchors = anchors
 
     def __call__(self, p: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(p, list | tuple):
+        if isinstance(p, (list, tuple)):
             for logits in p:
                 if isinstance(logits, Tensor) and logits.dim() == 5:
                     self._check_channels(logits.shape[4])

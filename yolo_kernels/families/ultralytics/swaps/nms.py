@@ -36,7 +36,7 @@ def suppress(
     end2end: bool,
     return_idxs: bool,
 ) -> list[Tensor]:
-    if isinstance(prediction, list | tuple):
+    if isinstance(prediction, (list, tuple)):
         prediction = prediction[0]
     require(not end2end and prediction.shape[-1] != 6, "an end-to-end head's boxes need no suppression")
     require(not rotated, "its boxes are rotated")

@@ -25,7 +25,7 @@ def suppress(
     multi_label: bool,
     *rest: Any,
 ) -> list[Tensor]:
-    if traits.takes_tuple and isinstance(prediction, list | tuple):
+    if traits.takes_tuple and isinstance(prediction, (list, tuple)):
         prediction = prediction[0]
     require_kernel(OP, prediction)
     require(not (prediction.requires_grad and torch.is_grad_enabled()), "its result needs a gradient")

@@ -1,0 +1,1 @@
+"""What the swaps of every family's data set have in common."""
