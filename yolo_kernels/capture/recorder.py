@@ -170,9 +170,22 @@ class Recorder(TorchFunctionMode, TransparentMode):
         node = self.tape.node
         if self._watched is not None and self._watched is not node:
             self._watched.watched, self._watched = self.session.epoch, None
-        is_new = node.watched != self.session.epoch and not self._stop_reason
+        is_new = node.watched != self.session.epoch and not (self._stop_reason or self.tape.is_in_known_code)
         if is_new and self._watch.start() and node is not before:
             self._watched = node
+
+    @contextlib.contextmanager
+    def known_code(self) -> Iterator[None]:
+        """A context for code that calls only PyTorch's operators. It needs no watch, and touches no array."""
+        tape, start = self.tape, self.tape.node
+        tape.is_in_known_code = True
+        try:
+            yield
+        finally:
+            tape.is_in_known_code = False
+        if self.tape.is_exposed:
+            self.flush()
+        self._resume_watch(start)
 
     def _before_native_call(self, stop_reason: str | None) -> None:
         # The dispatcher itself may run Python, as when it imports. A flush there would bypass autograd.

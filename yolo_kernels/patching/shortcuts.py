@@ -37,6 +37,8 @@ def _known_block(
     """The layers as a known block, if a call of them on `args` may be skipped."""
     if recording is None or len(args) != 1 or type(args[0]) not in (Tensor, Deferred):
         return None
+    if recording.tape.is_in_known_code:  # an outer block stands for these layers
+        return None
     if not (recording.is_listening() and recording.has_same_settings()) or has_user_modes():
         return None
     known = known_code_of(recording.session)
@@ -51,31 +53,18 @@ def _results(
 ) -> list[Any]:
     """`compute()`, from a bookmark if there is one. `wiring` stands for whatever else it depends on."""
     tape = recording.tape
-    was_in_known_code, tape.is_in_known_code = tape.is_in_known_code, True
-    try:
-        results = _bookmarked(recording, block, x, wiring, compute)
-    finally:
-        tape.is_in_known_code = was_in_known_code
-    if tape.is_exposed and not was_in_known_code:
-        recording.flush()
-    return results
-
-
-def _bookmarked(
-    recording: Recorder, block: KnownBlock, x: Tensor, wiring: Hashable, compute: Callable[[], list[Any]]
-) -> list[Any]:
-    tape = recording.tape
-    with without_torch_function():
-        place = tape.place(x)
-        if (bookmark := block.bookmarks.get((place, wiring))) and (results := tape.jump(bookmark, x)):
-            return results
-    calls, results = recording.calls_as_written, compute()
-    if block.may_be_skipped(recording, calls) and recording.tape is tape:
-        if len(block.bookmarks) >= _MOST_BOOKMARKS:
-            block.bookmarks.clear()
+    with recording.known_code():
         with without_torch_function():
-            block.bookmarks[place, wiring] = tape.bookmark(place, x, results, block.tensors)
-    return results
+            place = tape.place(x)
+            if (bookmark := block.bookmarks.get((place, wiring))) and (results := tape.jump(bookmark, x)):
+                return results
+        calls, results = recording.calls_as_written, compute()
+        if block.may_be_skipped(recording, calls) and recording.tape is tape:
+            if len(block.bookmarks) >= _MOST_BOOKMARKS:
+                block.bookmarks.clear()
+            with without_torch_function():
+                block.bookmarks[place, wiring] = tape.bookmark(place, x, results, block.tensors)
+        return results
 
 
 def call_block(method: Function, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
