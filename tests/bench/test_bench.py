@@ -89,6 +89,7 @@ def test_the_short_suites_print_each_row_as_it_ends(monkeypatch, capsys, tmp_pat
     def measure_nothing(case, setup, seconds):
         printed.append(capsys.readouterr().out)
         compiles.add(setup.compile)
+        assert len(case.variants) == 1 or setup.size == 640  # a bar of the summary is one row
         contest = Contest(
             {"": lambda: torch.ones(1)}, {"NHWC eager": lambda: torch.ones(1)}, sample_seconds=0
         )

@@ -2,9 +2,10 @@
 
 import fnmatch
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from .case import Case, Setup
+from .case import Case, Contest, Setup
 from .cases import FAMILIES
 
 
@@ -14,7 +15,9 @@ class Pick(NamedTuple):
     op: str
     label: str = "*"
     title: str = ""
-    """What the job is, in plain words. With a title, only the case's first variant is kept."""
+    """What the job is, in plain words."""
+    variant: str | None = None
+    """The one of our entrants to time, if the case has several. With a title, there must be one row."""
 
 
 QUICK = (
@@ -32,18 +35,26 @@ QUICK = (
 SUMMARY = (
     Pick("step", title="Training step, float32"),
     Pick("autocast", title="Training step, mixed precision"),
-    Pick("frozen", "*to boxes*", "Image to boxes, float32"),
+    Pick("frozen", "*to boxes", "Image to boxes, float32"),
     Pick("frozen", "*to boxes in bfloat16", "Image to boxes, bfloat16"),
     Pick("autoshape", title="torch.hub model, photo to boxes"),
     Pick("loader", "*default, from JPEG", "Loading training batches from files"),
-    Pick("busy", "*one image, beside*", "Inference beside a busy process"),
+    Pick("busy", "*one image, beside*", "Inference beside a busy process, bfloat16", "frozen, bfloat16"),
     Pick("loss", title="The loss alone"),
 )
 
 
+def _narrowed(case: Case, variant: str) -> Case:
+    def prepare() -> Contest:
+        contest = case.prepare()
+        return replace(contest, ours={variant: contest.ours[variant]})
+
+    return case._replace(prepare=prepare, variants=(variant,))
+
+
 def select(setup: Setup, picks: Iterable[Pick]) -> Iterator[tuple[Case, str]]:
     """Each pick's case and title. A family that does not apply, say for want of a package, is left out."""
-    for op, label, title in picks:
+    for op, label, title, variant in picks:
         matches = (case for case in FAMILIES[op](setup) if fnmatch.fnmatchcase(case.label, label))
         if (case := next(matches, None)) is not None:
-            yield case, title
+            yield (case if variant is None else _narrowed(case, variant)), title

@@ -79,7 +79,7 @@ def _measure(arguments: argparse.Namespace) -> record.Record:
     )
     _print(table.heading(result))
     for case, title in selected:
-        for row in measure(case, setup, arguments.seconds)[: 1 if title else None]:
+        for row in measure(case, setup, arguments.seconds):
             result["results"].append(row := row | {"title": title})
             _print(table.row(row))
         if arguments.json:
