@@ -10,7 +10,7 @@ from .record import Record
 
 _WIN, _LOSS = "#2a7fb8", "#c9503c"
 _WIDEST_LINEAR_RANGE = 8  # with a larger ratio among them, the bars are on a log scale
-_PLAIN_WORDS = {"NHWC eager": "PyTorch channels-last", "NCHW eager": "PyTorch", "upstream": "YOLOv5's"}
+_PLAIN_WORDS = {"NHWC eager": "PyTorch channels-last", "NCHW eager": "PyTorch", "upstream": "YOLOv5's own"}
 
 
 def _label(row: report.Row) -> str:
@@ -44,6 +44,6 @@ def draw(record: Record, path: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(report.title(record), fontsize="medium", parse_math=False)
+    figure.suptitle(report.title(record, has_dtype=not rows[0]["title"]), fontsize="medium", parse_math=False)
     with writing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

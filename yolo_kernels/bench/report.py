@@ -12,11 +12,11 @@ Row = dict[str, Any]
 _LINE = "{:{width}} {:>9} {:>9}  {:21}{:>11} {:>5}  {}"
 
 
-def title(record: Record) -> str:
+def title(record: Record, has_dtype: bool = True) -> str:
     setup = record["setup"]
     threads = f", {record['threads']} threads" if setup["device"] == "cpu" else ""
     heap = ", warm heap" if record["allocator"] and setup["device"] == "cpu" else ""
-    workload = f"{setup['dtype']}, {setup['model']} at {setup['size']} px"
+    workload = f"{setup['dtype']}, " * has_dtype + f"{setup['model']} at {setup['size']} px"
     return f"{record['device']}{threads}{heap}, torch {record['versions']['torch']}, {workload}"
 
 
@@ -66,6 +66,7 @@ class Table:
     def legend(self, record: Record) -> Iterator[str]:
         yield ""
         yield "Times are medians, and a spread is the middle half of the rounds' ratios."
+        yield "MB is the peak of PyTorch's allocator in one call, without what is kept between calls."
         yield "`floor` is our time over that of the work's bytes or FLOPs at this machine's best rate."
         if any(row["is_noisy"] for row in record["results"]):
             yield NOISY_LEGEND

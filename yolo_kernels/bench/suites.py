@@ -31,16 +31,16 @@ QUICK = (
     Pick("frozen"),
 )
 
-# Whole jobs come first. Each is set against its best peer at that peer's own defaults, whoever wins.
+# Whole jobs. Each is set against its best peer at that peer's own defaults, whoever wins.
 SUMMARY = (
     Pick("step", title="Training step, float32"),
     Pick("autocast", title="Training step, mixed precision"),
     Pick("frozen", "*to boxes", "Image to boxes, float32"),
     Pick("frozen", "*to boxes in bfloat16", "Image to boxes, bfloat16"),
+    Pick("busy", "*one image, quiet*", "Inference without freezing, float32", "patched"),
     Pick("autoshape", title="torch.hub model, photo to boxes"),
     Pick("loader", "*default, from JPEG", "Loading training batches from files"),
     Pick("busy", "*one image, beside*", "Inference beside a busy process, bfloat16", "frozen, bfloat16"),
-    Pick("loss", title="The loss alone"),
 )
 
 

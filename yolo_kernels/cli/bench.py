@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -67,6 +68,7 @@ def _print(lines: Iterable[str]) -> None:
 
 def _measure(arguments: argparse.Namespace) -> record.Record:
     os.environ["YOLO_KERNELS_STRICT"] = "1"  # a fallback would be timed as if it were the kernel
+    warnings.filterwarnings("ignore", category=FutureWarning, module="yolov5")  # a peer's, on every call
     torch.backends.cudnn.benchmark = True
     setup = _setup(arguments)
     if not (selected := _select(arguments, setup)):
