@@ -9,6 +9,7 @@ from torch import nn
 
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls, running_on
+from tests.support.networks import plan_stages
 from tests.support.tensors import TINY_MODEL, random_targets
 from yolo_kernels.bench.memory import saved_bytes
 from yolo_kernels.models import SPP, SPPF, Bottleneck, Conv
@@ -66,7 +67,8 @@ def test_inference(model, order):
     model = yk.patch(model.fuse() if order == "fuse then patch" else model)
     model = model.fuse() if order == "patch then fuse" else model
     with torch.inference_mode():
-        assert kernel_calls(model, x)["convolve"] == 49
+        assert kernel_calls(model, x)["bind_network"] == 1
+        assert [len(stage.layers) for stage in plan_stages(model, x)] == [57]
         torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-4)
 
 
