@@ -216,7 +216,7 @@ def test_a_sticky_error_in_a_trial_says_how_to_avoid_it(stage, monkeypatch):
 
     def synchronize(device):
         if "second" in (kernels.timed if stage == "timing" else [kernels.ran]):
-            raise torch.AcceleratorError("an illegal memory access was encountered")
+            raise RuntimeError("an illegal memory access was encountered")
 
     monkeypatch.delenv("YOLO_KERNELS_STRICT")
     monkeypatch.setattr(trials, "synchronize", synchronize)
@@ -226,11 +226,11 @@ def test_a_sticky_error_in_a_trial_says_how_to_avoid_it(stage, monkeypatch):
 
 def test_an_earlier_error_is_not_blamed_on_a_trial(monkeypatch):
     def synchronize(device):
-        raise torch.AcceleratorError("device-side assert triggered")
+        raise RuntimeError("device-side assert triggered")
 
     monkeypatch.delenv("YOLO_KERNELS_STRICT")
     monkeypatch.setattr(trials, "synchronize", synchronize)
-    with pytest.raises(torch.AcceleratorError, match=r"^device-side assert triggered$"):
+    with pytest.raises(RuntimeError, match=r"^device-side assert triggered$"):
         Kernels().chosen()
 
 

@@ -74,6 +74,7 @@ class Report:
         )
         return [
             *columns(rows, "<>><>>"),
+            "MB is the peak beyond the model's weights. In inference, ours includes a packed copy of them.",
             *workloads,
             *[NOISY_LEGEND] * any(s.ratio.is_noisy for s in self.speeds),
         ]
