@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 import statistics
 import tempfile
 import time
@@ -18,6 +19,17 @@ _DATA = [*_WEIGHTS, "--project", "runs", "--data", "all.yaml"]
 _VAL = [SCRIPT, "val", *_DATA]
 _TRAIN = [SCRIPT, "train", *_DATA, "--img", "320", "--epochs", "3", "--noplots", "--seed", "0"]
 _DETECT = [*_WEIGHTS, "--source", "all/images"]
+# Runs a script, and prints the time at the end of each epoch, after its validation.
+_TIMED = """import runpy, sys, time
+from yolov5.utils.callbacks import Callbacks
+def run(self, hook, *args, run=Callbacks.run, **kwargs):
+    run(self, hook, *args, **kwargs)
+    if hook == "on_fit_epoch_end":
+        print("epoch ended at", time.perf_counter())
+Callbacks.run = run
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 # Stock's arguments to Python, and ours.
 PROGRAMS = {
@@ -27,13 +39,15 @@ PROGRAMS = {
     "detect": ([SCRIPT, "detect", *_DETECT, "--project", "runs"], ["-m", "yolo_kernels", "detect", *_DETECT]),
     "val": (_VAL, [*RUN, *_VAL]),
     "train": (_TRAIN, [*RUN, *_TRAIN]),
+    "epoch": (["timed.py", *_TRAIN], [*RUN, "timed.py", *_TRAIN]),
 }
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def _seconds(run: Callable[[], str]) -> float:
+    """The whole process, or if it has printed their ends, the mean of its second and third epochs."""
     start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    ends = [float(end) for end in re.findall(r"epoch ended at (\S+)", run())]
+    return (ends[2] - ends[0]) / 2 if ends else time.perf_counter() - start
 
 
 def main() -> None:
@@ -45,6 +59,7 @@ def main() -> None:
     print("| Program | Stock, s | Ours, s | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         python = python_in(Path(folder), arguments.data)
+        Path(folder, "timed.py").write_text(_TIMED, encoding="utf-8")
         for name in arguments.program:
             runs = [functools.partial(python, *command) for command in PROGRAMS[name]]
             rounds = [[_seconds(run) for run in runs] for _ in range(arguments.rounds)]
