@@ -144,7 +144,10 @@ def check_data():
                 with scope.entered(is_on):
                     results.append(epoch(anchor_free_dataset(images, **options)))
             assert_same_data(*results)
-    told = {"training data": ["swapped", "swapped up to `CutMix`"], "validation data": ["swapped"]}
+    told = {
+        "training data": ["swapped", "swapped, with `CutMix`, `Albumentations` run as written"],
+        "validation data": ["swapped"],
+    }
     assert verdicts._told == told, verdicts._told
 
 

@@ -63,11 +63,19 @@ def _definitions(source: str) -> dict[CodeType, ast.FunctionDef]:
         return {}
     nodes = {
         (node.name, min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])): node
-        for node in ast.walk(tree)
+        for node in _statements(tree)
         if isinstance(node, ast.FunctionDef)
     }
     places = {code: (code.co_name, code.co_firstlineno) for code in _nested(module)}
     return {code: nodes[place] for code, place in places.items() if place in nodes}
+
+
+def _statements(node: Any) -> Iterator[ast.AST]:
+    """Like `ast.walk`, without the expressions, which are most of a file."""
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, field, ()):
+            yield child
+            yield from _statements(child)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -71,20 +71,23 @@ def darken(labels):
 
 
 EDITS = {
-    "own transform": ({"edit": lambda data: data.transforms.insert(3, darken)}, "swapped up to `darken`"),
+    "own transform": (
+        {"edit": lambda data: data.transforms.insert(3, darken)},
+        "with `darken`, `Albumentations` run as written",
+    ),
     "Albumentations": (
         {
             "edit": lambda data: vars(data.transforms[3]).update(
                 transform=lambda image: {"image": image // 2}, contains_spatial=False
             )
         },
-        "swapped up to `Albumentations`",
+        "with `Albumentations` run as written",
     ),
-    "CutMix": ({"cutmix": 0.5}, "swapped up to `CutMix`"),
+    "CutMix": ({"cutmix": 0.5}, "with `CutMix`, "),
     "nine pictures": ({"edit": lambda data: setattr(data.transforms[0][0], "n", 9)}, "unusual settings"),
     "segmentation": (
         {"task": "segment", "has_polygons": True},
-        "not boxes alone. Any call of the original `RandomHSV.apply_image` or `Format._format_img`",
+        "run as written, since its labels are not boxes alone",
     ),
     "own load_image": (
         {"edit": lambda data: setattr(data, "load_image", lambda i: type(data).load_image(data, i, False))},

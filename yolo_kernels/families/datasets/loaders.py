@@ -50,10 +50,10 @@ class Adapter(NamedTuple):
     collate: Role[Any]
     image_key: int | str
     """Where the image is, in a sample and in a batch."""
-    swapped_pieces: Callable[[Any, Any], list[str]]
-    """Takes the data set and its swapped base class, and names the functions that are swapped one by one."""
     start_worker: Callable[[str], None]
     """Installs the swap in a worker that was not forked. It takes the name of the data set's module."""
+    swapped_pieces: Callable[[Any, Any], list[str]] = lambda *_: []
+    """Takes the data set and its swapped base class, and names the functions that are swapped one by one."""
     is_on: Callable[[], bool] = lambda: True
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import loading
-from ...ops import Canvas, Hsv, Tile, warp_pictures
+from ...ops import Canvas, Tile, warp_pictures
 from ...runtime.dispatch import override
 from ..swapping import require
 
@@ -18,6 +18,7 @@ Allocate = Callable[[int, int], Tensor]
 """Gives the (3, height, width) tensor that a sample's image is drawn into."""
 
 _LARGEST_GAIN = 10
+_MIX_CONCENTRATION = 32.0  # both parameters of the beta distribution that mix-up's weight comes from
 _cpu_backend = functools.cache(loading.cpu)
 
 
@@ -36,8 +37,10 @@ def is_picture(value: Any) -> bool:
     )
 
 
-def rgb(picture: Any) -> np.ndarray:
+def rgb(picture: Any, shape: Any) -> np.ndarray:
+    """`shape` is the height and width that the data set has noted for the picture."""
     require(is_picture(picture), "their pictures are not three channels of bytes")
+    require(picture.shape[:2] == shape, "their cached pictures were resized")
     return picture[..., ::-1]
 
 
@@ -53,9 +56,16 @@ def whole(pixels: np.ndarray) -> Canvas:
     return Canvas([Tile(pixels, 0, 0, width, height)], width, height)
 
 
-def quadrant_corner(quadrant: int, centre: tuple[int, int], width: int, height: int) -> tuple[int, int]:
-    """The left and top of a mosaic's picture. The four meet at (x, y), and are numbered in reading order."""
-    return centre[0] - (0 if quadrant % 2 else width), centre[1] - (0 if quadrant // 2 else height)
+def mosaic_tile(pixels: Any, shape: Any, quadrant: int, centre: tuple[int, int], labels: Any) -> Tile:
+    """One of four tiles that meet at the point (x, y). They are numbered in reading order."""
+    (x, y), height, width = centre, shape[0], shape[1]
+    return Tile(
+        pixels, x if quadrant % 2 else x - width, y if quadrant > 1 else y - height, width, height, labels
+    )
+
+
+def draw_mix_weight() -> float:
+    return np.random.beta(_MIX_CONCENTRATION, _MIX_CONCENTRATION)
 
 
 def blank(height: int, width: int) -> np.ndarray:
@@ -75,13 +85,8 @@ def are_gains(limits: Iterable[Any]) -> bool:
 
 
 def can_recolour(picture: Any) -> bool:
-    """Whether OpenCV would write its result into this picture, as `recolour` does."""
+    """Whether OpenCV would write its result into this picture."""
     return is_picture(picture) and picture.flags.c_contiguous and picture.flags.writeable and has_kernel()
-
-
-def recolour(picture: np.ndarray, gains: Hsv | None) -> None:
-    if gains is not None:
-        warp_pictures(whole(picture[..., ::-1]), picture[..., ::-1].transpose(2, 0, 1), hsv=gains)
 
 
 def new_bytes(*shape: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Container
+from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -29,29 +29,35 @@ def _names_in(code: CodeType) -> tuple[str, ...]:
     return tuple(sorted({*code.co_names, *nested} - {*dir(nn.Module)}))
 
 
-def reached(instance: Any, entry: str, ignored: Container[str] = ()) -> list[Any]:
+def reached(instance: Any, entry: str, ignored: Iterable[str] = ()) -> list[Any]:
     """The method `entry`, and the methods and properties of `instance` that it names, directly or not.
 
     So a release may split a method in two without our knowing the new name. A method that was replaced on
     the instance gives None, which matches no version. One that calls `super()` comes with those that it
     overrides.
     """
-    kind, names, functions = type(instance), [entry], []
+    tables = [vars(base) for base in type(instance).__mro__]
+    kind, names, functions, unseen = type(instance), [entry], [], set().union(*tables).difference(ignored)
+    unseen.discard(entry)
     for name in names:
         member = getattr(kind, name, None)
         found = [member.fget if type(member) is property else running(instance, name)]
-        if "super" in _names_of(found[0]):
-            found += [behind(vars(base)[name]) for base in kind.__mro__ if name in vars(base)][1:]
+        if "super" in (named := _names_of(found[0])):
+            found += [behind(table[name]) for table in tables if name in table][1:]
+            named = tuple(other for function in found for other in _names_of(function))
         functions += found
-        for other in (other for function in found for other in _names_of(function)):
+        for other in filter(unseen.__contains__, named):
+            unseen.remove(other)
             member = getattr(kind, other, None)
-            if (callable(member) or type(member) is property) and other not in names and other not in ignored:
+            if callable(member) or type(member) is property:
                 names.append(other)
     return functions
 
 
 def _names_of(function: Any) -> tuple[str, ...]:
-    return _names_in(inspect.unwrap(function).__code__) if type(function) is FunctionType else ()
+    if type(function) is not FunctionType:
+        return ()
+    return _names_in((inspect.unwrap(function) if vars(function) else function).__code__)
 
 
 def is_model(module: Any) -> bool:

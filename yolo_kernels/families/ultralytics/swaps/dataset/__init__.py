@@ -1,59 +1,50 @@
 """Runs the package's `YOLODataset` on the fused picture op.
 
-Every random number is drawn as the package draws it, in the same order. For transforms that run as written,
-such as those of segmentation, `RandomHSV` and the transposition in `Format` are swapped by themselves.
+Its transforms fall into three runs: the geometry that they start with, the finish that they end with, and
+those in between, which run as written. For the default detection pipeline there are none in between, and a
+sample is one call of the op. Every random number is drawn as the package draws it, in the same order.
 """
 
-import random
 import sys
 from types import ModuleType
 from typing import Any
 
-from .....ops import warp_pictures
-from ....datasets import pictures
 from ....datasets.loaders import Adapter, swap_dataset
-from ....swapping import StandIn, behind, stand_in
+from ....datasets.pictures import Allocate
+from ....swapping import Declined, require
 from ... import scope, versions
-from .training import TrainingSamples, draw_gains, gain_limits
-from .validation import ValidationSamples
-
-_AUGMENT = "ultralytics.data.augment"
-
-
-def _sampler(dataset: Any, stock: Any) -> TrainingSamples | ValidationSamples:
-    return (TrainingSamples if dataset.augment else ValidationSamples)(dataset, stock)
+from .finish import Finish
+from .geometry import Geometry
+from .steps import flattened
 
 
-def _recolour(stock: Any, transform: Any, labels: Any, params: Any) -> Any:
-    limits = gain_limits(transform)
-    if not (scope.is_on() and pictures.can_recolour(labels["img"]) and pictures.are_gains(limits)):
-        return stock(transform, labels, params)
-    pictures.recolour(labels["img"], draw_gains(limits))
-    return labels
+class Samples:
+    def __init__(self, dataset: Any, stock: Any) -> None:
+        require(versions.DATA.match(stock), "its `__getitem__` is not a known version")
+        steps = flattened(dataset.transforms)
+        self._dataset, self._finish = dataset, Finish(steps)
+        self._between = steps[: len(steps) - len(self._finish.steps)]
+        self._geometry, cause = None, ""
+        if self._between:
+            try:
+                self._geometry = Geometry(dataset, self._between)
+                self._between = self._geometry.rest
+            except Declined as reason:
+                require(self._finish.steps, str(reason))
+                cause = f", since {reason}"
+        names = dict.fromkeys(f"`{getattr(step, '__name__', type(step).__name__)}`" for step in self._between)
+        self.verdict = f"swapped, with {', '.join(names)} run as written{cause}" if names else "swapped"
 
-
-def _format_img(stock: Any, transform: Any, img: Any) -> Any:
-    if not (scope.is_on() and pictures.is_picture(img) and pictures.has_kernel()):
-        return stock(transform, img)
-    image = pictures.new_image(*img.shape[:2])
-    warp_pictures(
-        pictures.whole(img[..., ::-1] if random.uniform(0, 1) > transform.bgr else img), image.numpy()
-    )
-    return image
-
-
-_PIECES = {("RandomHSV", "apply_image"): _recolour, ("Format", "_format_img"): _format_img}
-
-
-def _swapped_pieces(*_: Any) -> list[str]:
-    methods = {
-        f"{kind}.{name}": getattr(getattr(sys.modules[_AUGMENT], kind), name, None) for kind, name in _PIECES
-    }
-    return [
-        title
-        for title, method in methods.items()
-        if type(method) is StandIn and pictures.has_kernel() and versions.DATA.match(behind(method))
-    ]
+    def sample(self, index: Any, allocate: Allocate) -> Any:
+        if self._geometry is None:
+            labels = self._dataset.get_image_and_label(index)
+        elif self._between or not self._finish.needs_only_boxes:
+            labels = self._geometry.as_labels(self._geometry.draw(index))
+        else:
+            return self._finish.of_scene(self._geometry.draw(index), allocate)
+        for transform in self._between:
+            labels = transform(labels)
+        return self._finish.of_labels(labels, allocate)
 
 
 def _start_worker(_: str) -> None:
@@ -61,10 +52,8 @@ def _start_worker(_: str) -> None:
     install(sys.modules["ultralytics.data.dataset"])
 
 
-_ADAPTER = Adapter(_sampler, versions.DATA, "img", _swapped_pieces, _start_worker, scope.is_on)
+_ADAPTER = Adapter(Samples, versions.DATA, "img", _start_worker, is_on=scope.is_on)
 
 
 def install(module: ModuleType) -> None:
     swap_dataset(vars(module).get("BaseDataset"), _ADAPTER)
-    for (kind, name), adapter in _PIECES.items():
-        stand_in(getattr(sys.modules[_AUGMENT], kind), name, versions.DATA, adapter)

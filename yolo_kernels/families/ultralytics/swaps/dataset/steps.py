@@ -1,19 +1,23 @@
 """Matches the package's data set and transforms with known versions."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ....swapping import require
 from ... import versions
 from ...recognition import base_named, reached
 
-LABEL_KEYS = frozenset("im_file shape cls bboxes segments keypoints normalized bbox_format".split())
-
 
 def is_known(transform: Any, name: str) -> bool:
     """Whether it is the package's transform of that name, or a subclass that runs the same code."""
     is_one = base_named(transform, "data.augment", name) is not None
     return is_one and bool(versions.DATA.match(*reached(transform, "__call__")))
+
+
+def take(steps: list[Any], name: str, is_wanted: Callable[[Any], Any] = lambda _: True) -> Any:
+    """Removes and returns the first of `steps`, if it is a known transform of this name."""
+    return steps.pop(0) if steps and is_known(steps[0], name) and is_wanted(steps[0]) else None
 
 
 def flattened(transform: Any) -> list[Any]:

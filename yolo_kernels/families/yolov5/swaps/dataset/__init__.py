@@ -10,6 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from .....ops import warp_pictures
 from ....datasets import pictures
 from ....datasets.loaders import Adapter, swap_dataset
 from ....swapping import Declined, StandIn, behind, stand_in, update_importers
@@ -31,9 +32,12 @@ def _load_mosaic(stock: Any, dataset: Any, index: Any) -> Any:
 
 
 def _augment_hsv(stock: Any, picture: Any, *limits: Any) -> Any:
-    if pictures.can_recolour(picture) and pictures.are_gains(limits):
-        return pictures.recolour(picture, draw_gains(*limits))
-    return stock(picture, *limits)
+    if not (pictures.can_recolour(picture) and pictures.are_gains(limits)):
+        return stock(picture, *limits)
+    if gains := draw_gains(*limits):
+        pixels = picture[..., ::-1]
+        warp_pictures(pictures.whole(pixels), pixels.transpose(2, 0, 1), hsv=gains)
+    return None
 
 
 def _swapped_pieces(dataset: Any, base: Any) -> list[str]:
@@ -50,7 +54,7 @@ def _start_worker(module: str) -> None:
     install(sys.modules[module])
 
 
-_ADAPTER = Adapter(Samples, versions.COLLATE, 0, _swapped_pieces, _start_worker)
+_ADAPTER = Adapter(Samples, versions.COLLATE, 0, _start_worker, _swapped_pieces)
 
 
 def install(module: ModuleType) -> None:

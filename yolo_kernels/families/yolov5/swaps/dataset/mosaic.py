@@ -71,7 +71,7 @@ class Mosaics:
         if view is None:
             picture, _ = pictures.drawn(canvas, side, side)
             picture, corners, polygons = scope["copy_paste"](picture, corners, polygons, p=self._pasted_share)
-            canvas, view = pictures.whole(pictures.rgb(picture)), self.warps.foresee(side, border)
+            canvas, view = pictures.whole(picture[..., ::-1]), self.warps.foresee(side, border)
         corners = self.warps.move_labels(side, border, corners, polygons)
         return Layer(canvas._replace(matrix=view.matrix), view.height, view.width, corners)
 
@@ -80,18 +80,17 @@ class Mosaics:
         pictures.require_labels(labels)
         if view and self._cached[index] is None:
             if self._is_unseen(labels, quadrant, centre, view):
-                return Tile(None, *pictures.quadrant_corner(quadrant, centre, size, size), size, size, labels)
+                return pictures.mosaic_tile(None, (size, size), quadrant, centre, labels)
             if tile := self._from_jpeg(index, labels, quadrant, centre, view):
                 return tile
-        picture, _, (height, width) = self._load(self._dataset, index)
-        pixels = pictures.rgb(picture)
-        require(pixels.shape[:2] == (height, width), "their cached pictures were resized")
-        return Tile(pixels, *pictures.quadrant_corner(quadrant, centre, width, height), width, height, labels)
+        picture, _, shape = self._load(self._dataset, index)
+        return pictures.mosaic_tile(pictures.rgb(picture, shape), shape, quadrant, centre, labels)
 
     def _is_unseen(self, labels: np.ndarray, quadrant: int, centre: tuple[int, int], view: View) -> bool:
         """Whether none of a picture's pixels or boxes would be in view, whatever its shape."""
         size, margin = self._size, _MARGIN
-        left, top = pictures.quadrant_corner(quadrant, centre, size, size)
+        tile = pictures.mosaic_tile(None, (size, size), quadrant, centre, None)
+        left, top = tile.left, tile.top
         if not view.misses(left - margin, top - margin, left + size + margin, top + size + margin):
             return False
         return bool((abs(labels[:, 1:3] - 0.5) + abs(labels[:, 3:]) / 2 <= 0.5 + 1 / size).all())
@@ -109,7 +108,7 @@ class Mosaics:
         width, height = rounded(full_width * ratio), rounded(full_height * ratio)
         if min(width, height) < 1:
             return None
-        tile = Tile(None, *pictures.quadrant_corner(quadrant, centre, width, height), width, height, labels)
+        tile = pictures.mosaic_tile(None, (height, width), quadrant, centre, labels)
         (part,) = visible_parts(Canvas([tile], side, side, view.matrix), view.width, view.height)
         rows = part.bottom if part else 1
         pixels = read_jpeg(self._files[index], rows / height)

@@ -16,8 +16,6 @@ from .mosaic import Mosaics
 from .stages import known, known_global, known_loader, stage_of
 from .warping import INSET, Layer, Warps
 
-_MIX_CONCENTRATION = 32.0  # both parameters of the beta distribution that mix-up's weight comes from
-
 
 def draw_gains(*limits: Any) -> Hsv | None:
     if not any(limits):
@@ -69,9 +67,7 @@ class Samples:
                 second = self._mosaics.draw(
                     random.choice(dataset.indices) if is_own else random.randint(0, dataset.n - 1)
                 )
-                options.update(
-                    mix=second.canvas, weight=np.random.beta(_MIX_CONCENTRATION, _MIX_CONCENTRATION)
-                )
+                options.update(mix=second.canvas, weight=pictures.draw_mix_weight())
         else:
             layer, shapes = self._letterboxed(index)
             options["rule"] = self._warps.rule if dataset.augment else self._rule
@@ -90,10 +86,9 @@ class Samples:
         """Also gives what validation needs to take boxes back to the file's pixels."""
         dataset = self._dataset
         picture, (full_height, full_width), (height, width) = self._load(dataset, index)
-        pixels, labels = pictures.rgb(picture), dataset.labels[index]
+        pixels, labels = pictures.rgb(picture, (height, width)), dataset.labels[index]
         pictures.require_labels(labels)
         shape = dataset.batch_shapes[dataset.batch[index]] if dataset.rect else (dataset.img_size,) * 2
-        require(pixels.shape[:2] == (height, width), "their cached pictures were resized")
         require(
             all(isinstance(side, int | np.integer) for side in shape), "their size is not in whole pixels"
         )
