@@ -74,6 +74,46 @@ def test_the_matrix_is_upstreams_product():
     numpy.testing.assert_allclose(matrix, shift @ shear @ turn @ tilt @ centre, atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "hyp"),
+    [("coco128/images", 416, {"mixup": 0.5}), ("bccd/JPEGImages", 320, {"degrees": 20, "perspective": 5e-4})],
+)
+def test_photographs_differ_from_opencvs_pipeline_by_rounding(name, size, hyp, data, data_file, monkeypatch):
+    cv2, differences = pytest.importorskip("cv2"), []
+    for index, photo in enumerate(sorted((data / name).rglob("*.jpg"))[:8]):
+        (data_file.parent / f"images/{index}.png").write_bytes(photo.read_bytes())
+
+    def warped(canvas):
+        pixels = numpy.full((4 * size, 4 * size, 3), 114, numpy.uint8)  # with room for tiles that overhang
+        for tile in canvas.tiles:
+            whole = cv2.imread(str(batches.split.paths[tile.pixels.args[0]]))
+            part = pixels[size + tile.top :, size + tile.left :][: tile.height, : tile.width]
+            part[:] = cv2.resize(whole, (tile.width, tile.height), interpolation=cv2.INTER_AREA)
+        matrix = numpy.array(canvas.matrix)
+        return cv2.warpPerspective(
+            pixels[size:-size, size:-size], matrix, (size, size), borderValue=[114] * 3
+        )
+
+    def compare(canvas, out, *, mix, weight, hsv, **options):
+        targets = yk.ops.warp_pictures(canvas, out, mix=mix, weight=weight, hsv=hsv, **options)
+        pixels = warped(canvas)
+        if mix:
+            pixels = (pixels * weight + warped(mix) * (1 - weight)).astype(numpy.uint8)
+        tables = (numpy.arange(256)[:, None] * hsv[:3] % (180, 1e9, 1e9)).clip(0, 255).astype(numpy.uint8)
+        pixels = cv2.cvtColor(
+            cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_BGR2HSV), tables[None]), cv2.COLOR_HSV2RGB
+        )
+        expected = pixels[:, :: -1 if options["flip_lr"] else 1].transpose(2, 0, 1)
+        differences.append(abs(out.astype(int) - expected).mean())
+        return targets
+
+    monkeypatch.setattr(augmentation, "warp_pictures", compare)
+    batches = Loader(data_file, size=size, hyp=hyp, workers=0, dtype=torch.uint8)
+    list(batches)
+    assert len(differences) == 8
+    assert max(differences) < 0.5
+
+
 def test_a_mosaic_shows_four_pictures_and_a_mix_up_eight(loader):
     for changes, pictures in (({"mosaic": 1}, 4), ({"mosaic": 1, "mixup": 1}, 8)):
         found = views(loader(hyp=STILL | changes | {"scale": 0.6}), 5)

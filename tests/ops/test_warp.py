@@ -272,6 +272,8 @@ PICTURE = noise(4, 4, 3)
         ({"out": np.frombuffer(bytes(48), np.uint8).reshape(3, 4, 4)}, "writable"),
         ({"canvas": PICTURE}, "must be a Canvas"),
         ({"canvas": Canvas([PICTURE], 4, 4)}, "must be Tiles"),
+        ({"canvas": Canvas(iter(alone(PICTURE).tiles), 4, 4)}, "must be a list"),
+        ({"canvas": alone(PICTURE, zoom=np.nan)}, "zoom"),
         ({"canvas": Canvas([], 0, 4)}, "a canvas must be 1 to"),
         ({"canvas": Canvas([Tile(PICTURE, 0.5, 0, 4, 4)], 4, 4)}, "whole pixels"),
         ({"canvas": Canvas([Tile(PICTURE, -(2**31), 0, 4, 4)], 4, 4)}, "a tile must be 1 to"),

@@ -109,12 +109,13 @@ def load(
     """The batches that `order` numbers, with the images on the device: bytes, or else levels from 0 to 1."""
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     workers = max(min(workers, cores, len(order) - 1), 0)
-    is_direct = not workers and device.type == "cpu" and dtype in (torch.uint8, torch.float32)
+    if not workers and device.type == "cpu" and dtype in (torch.uint8, torch.float32):
+        yield from map(_Drawing(batches, order, 0, dtype).__getitem__, range(len(order)))
+        return
     # The one more slot is the batch in hand, which is copied before the next is asked for.
     slots = min(_PREFETCH * workers + 1, len(order)) if workers else 0
-    drawing = _Drawing(batches, order, slots, dtype if is_direct else torch.uint8)
     loader = DataLoader(
-        drawing,
+        _Drawing(batches, order, slots, torch.uint8),
         batch_size=None,
         num_workers=workers,
         prefetch_factor=_PREFETCH if workers else None,
@@ -123,10 +124,8 @@ def load(
         generator=torch.Generator(),  # it draws a seed that we do not use, by default from the global one
     )
     for images, rest in loader:
-        if not is_direct:
-            images = images.to(device, non_blocking=device.type == "cuda").to(dtype, copy=True)
-            images = images if dtype == torch.uint8 else images.div_(255)
-        yield images, rest
+        images = images.to(device, non_blocking=device.type == "cuda").to(dtype, copy=True)
+        yield images if dtype == torch.uint8 else images.div_(255), rest
 
 
 class _Drawing(Dataset):

@@ -175,6 +175,10 @@ def _loaded(canvas: Canvas, out: np.ndarray) -> Canvas:
     if not isinstance(canvas, Canvas):
         raise ArgumentTypeError(f"a canvas must be a Canvas, not {type(canvas).__name__}")
     _check_rectangle("a canvas", 0, 0, canvas.width, canvas.height)
+    if not 0 <= canvas.zoom < math.inf:
+        raise ArgumentError(f"zoom must be finite and not negative, not {canvas.zoom}")
+    if not isinstance(canvas.tiles, list | tuple):
+        raise ArgumentTypeError(f"a canvas's tiles must be a list, not {type(canvas.tiles).__name__}")
     for tile in canvas.tiles:
         if not isinstance(tile, Tile):
             raise ArgumentTypeError(f"a canvas's tiles must be Tiles, not {type(tile).__name__}")
@@ -189,7 +193,9 @@ def _loaded(canvas: Canvas, out: np.ndarray) -> Canvas:
             pixels = _checked_pixels(pixels, out)
         if labels is not None:
             labels = np.asarray(labels, _FLOATS)
-            if labels.shape[1:] != (5,):
+            if not labels.size:
+                labels = None
+            elif labels.shape[1:] != (5,):
                 raise ArgumentError(f"labels must be rows of class, x, y, w and h, not {labels.shape}")
         if tile.label_frame is not None and len(tile.label_frame) != 4:
             raise ArgumentError(f"label_frame must be left, top, width and height, not {tile.label_frame}")

@@ -44,7 +44,7 @@ class Output {
     const int64_t width = width_, step = is_mirrored_ ? -1 : 1;
     const Pixel* first = is_mirrored_ ? row + width - kLanes : row;
     const auto sorted = [=](int64_t x) YK_LAMBDA {
-      return permute(shuffle_bytes(load_pixels(first + step * x), bytes), words);
+      return permute_across(shuffle_bytes(load_pixels(first + step * x), bytes), words);
     };
     if (is_interleaved_) {
       for (int64_t x = 0; x < width; x += kLanes) store_lanes(levels + 3 * x, sorted(x), kLanes);

@@ -103,6 +103,9 @@ YK_INLINE Ints permute(Ints words, Ints order) {
 #endif
 }
 
+// `permute`, to deal words to or collect them from each 16 bytes. A register of just 16 has them in place.
+YK_INLINE Ints permute_across(Ints words, Ints order) { return kLanes == 4 ? words : permute(words, order); }
+
 // Within each 16 bytes of the register, byte i gets the one that byte i of `order` numbers, from 0 to 15.
 YK_INLINE Ints shuffle_bytes(Ints words, Ints order) {
 #if defined(__AVX512F__)

@@ -74,7 +74,8 @@ class Stored final : public Rows {
     if (last < 0) return 0;
     const int safe = step > 0 ? std::min<int64_t>(width, (last / (step * kLanes) + 1) * kLanes) : width;
     for_each_vector(0, safe, [&](int64_t x, int count) YK_LAMBDA {
-      store_lanes(to + x, shuffle_bytes(permute(load_pixels(from + lowest + x * step), words), bytes), count);
+      store_lanes(to + x, shuffle_bytes(permute_across(load_pixels(from + lowest + x * step), words), bytes),
+                  count);
     });
     return safe;
   }
