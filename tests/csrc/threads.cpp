@@ -189,7 +189,7 @@ void only_repeated_stalls_mean_a_busy_machine() {
   run_quietly();
   const int first = periods();
   for (int i = 0; i < 10; ++i) periods();
-  assert(periods() > 10 * first && periods() < 100 * first);
+  assert(periods() > 4 * first && periods() < 20 * first);
   run_quietly();
   assert(periods() == first);
 }

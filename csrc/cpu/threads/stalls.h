@@ -34,8 +34,10 @@ class Stalls {
   static constexpr Seconds kMostLost{6e-3};
   static constexpr double kBearable = 0.1;  // the share of the time that may be lost
   // Each return to OpenMP's threads costs a stall or two, so returns grow rarer while the machine stays busy.
-  static constexpr Seconds kShortestPeriod{0.05}, kLongestPeriod{1.6};
-  static constexpr double kForgetting = 2;
+  // They must not be too rare: once it is quiet again, helpers and PyTorch's spinning threads hinder each
+  // other.
+  static constexpr Seconds kShortestPeriod{0.05}, kLongestPeriod{0.4};
+  static constexpr double kForgetting = 1;  // by how much the period shrinks in each quiet second
 
   Seconds lost_{}, busy_for_{}, period_ = kShortestPeriod;
 };
