@@ -89,12 +89,13 @@ class ChannelSweep {
         groups_(ChannelsLast ? 1 : channels),
         width_(ChannelsLast ? channels * fold_ : 1),
         tile_images_(std::max<int64_t>(1, kTilePixels / pixels_)),
-        tiles_per_image_(ceil_div(pixels_, kTilePixels)),
+        tile_pixels_(tile_size(pixels_)),
+        tiles_per_image_(ceil_div(pixels_, tile_pixels_)),
         tiles_(ceil_div(images_, tile_images_) * tiles_per_image_),
-        parts_(std::min<int64_t>(tiles_, ChannelsLast ? 64 : 16)),
+        parts_(std::min<int64_t>(tiles_, kMostParts)),
         threads_(threads_for(images * channels * pixels)),
         slices_{ceil_div(width_, kLanes), 1} {
-    if (parts_ < 4 * threads_) slices_.parts = std::min(slices_.total, threads_ / std::gcd(threads_, parts_));
+    slices_.parts = std::min(slices_.total, ceil_div(threads_, parts_));
   }
 
   // The map's channels, times the number of pixels that are swept as one.
@@ -182,7 +183,16 @@ class ChannelSweep {
 
  private:
   static constexpr int64_t kTilePixels = ChannelsLast ? 256 : 256 * kLanes;  // 256 additions per lane
+  static constexpr int64_t kMostParts = ChannelsLast ? 64 : 16;
   static constexpr int64_t kPadding = 4096 / sizeof(Vector);  // keeps threads off each other's cache lines
+
+  // A small channels-last map gets a power of two of tiles, which the usual numbers of threads share evenly.
+  static int64_t tile_size(int64_t pixels) {
+    for (int64_t tiles = 1; ChannelsLast && tiles <= kMostParts; tiles *= 2) {
+      if (tiles * kTilePixels >= pixels) return ceil_div(pixels, tiles);
+    }
+    return kTilePixels;
+  }
 
   // Enough to fill every lane, or if they are full, for four registers of sums that wait for no other.
   static int64_t least_fold(int64_t channels) {
@@ -205,12 +215,13 @@ class ChannelSweep {
 
   Tile tile_at(int64_t index) const {
     const int64_t image = index % tiles_ / tiles_per_image_ * tile_images_, piece = index % tiles_per_image_;
-    const int64_t pixel = piece * kTilePixels;
+    const int64_t pixel = piece * tile_pixels_;
     return {image, index / tiles_, pixel, std::min(tile_images_, images_ - image),
-            std::min(kTilePixels, pixels_ - pixel)};
+            std::min(tile_pixels_, pixels_ - pixel)};
   }
 
-  int64_t fold_, images_, pixels_, groups_, width_, tile_images_, tiles_per_image_, tiles_, parts_;
+  int64_t fold_, images_, pixels_, groups_, width_, tile_images_, tile_pixels_, tiles_per_image_, tiles_,
+      parts_;
   int threads_;
   EvenSplit slices_;  // of a group's registers
 };

@@ -30,6 +30,7 @@ from ..runtime.sync_batch_norm import finish_statistics, finish_sums, running_fo
 from ..runtime.torch_compat import foreach_zero_, increment_versions
 
 _LEAST_CPU_ELEMENTS = 2**15
+_REGISTER_LANES = 16
 
 
 def batch_norm_act(
@@ -87,6 +88,8 @@ def _is_too_small(x: Tensor, args: NormActArgs) -> bool:
     for tensor in (x, args.running_mean, args.running_var, args.weight, args.bias):
         if tensor is not None and tensor.dtype != torch.float32:
             return False  # they would round twice, or refuse the mixture
+    if x.shape[1] % _REGISTER_LANES and suggests_channels_last(x):
+        return False  # they are slow on such pixels
     return args.eps > 0 and not args.is_synchronized
 
 
