@@ -16,7 +16,7 @@ from ... import freeze, patch
 from ..case import Case, Contest, Setup
 from ..runtimes import ROUNDING_TOLERANCE, all_runtimes
 from ..workload import skeleton
-from .frozen import SETTLING_SECONDS
+from .frozen import SETTLING_SECONDS, enliven
 from .model import step_contest
 
 _SAMPLE_SECONDS = 0.25  # at 640 px: a sample spans many of the scheduler's turns, so that every stall counts
@@ -69,9 +69,10 @@ _VARIANTS = "frozen", "frozen, bfloat16", "patched"
 
 @functools.lru_cache(1)
 def _quiet_contest(setup: Setup) -> Contest:
-    model = copy.deepcopy(skeleton(setup.model)).fuse()
-    model.head.export = True
+    model = copy.deepcopy(skeleton(setup.model))
     images = torch.rand(1, model.yaml.get("ch", 3), setup.size, setup.size)
+    enliven(model, images)
+    model.eval().fuse().head.export = True
     stock, patched = copy.deepcopy(model).to(memory_format=torch.channels_last), patch(copy.deepcopy(model))
 
     @torch.no_grad()
@@ -90,6 +91,7 @@ def _quiet_contest(setup: Setup) -> Contest:
         peers={_ALONE: alone}
         | {name: functools.partial(run, images) for name, run in found.defaults.items()},
         approximate=found.tolerances() | {_VARIANTS[1]: ROUNDING_TOLERANCE},
+        comparable=lambda rows: rows.split([2, 2, rows.shape[2] - 4], 2),
         settling_seconds=SETTLING_SECONDS * share,
         sample_seconds=_SAMPLE_SECONDS * share,
     )
