@@ -32,16 +32,22 @@ struct Task {
   int64_t tile_step() const { return pixels() + 1; }
   Vector* tile(int number, int block) const { return scratch + (number * blocks() + block) * tile_step(); }
 
-  // A function that asks for the next register of a later `read`, in the order of memory, on every second
-  // call. The two passes over the blocks then fetch all of it.
+  // Asks for the next register of a later `read`, in the order of memory, on every second call. The two
+  // passes over the blocks then fetch all of it.
   template <class Element>
-  YK_INLINE auto prefetcher(const FeatureMap<Element>& map, int64_t shift) const {
-    const int64_t run = 2 * (channels_last ? blocks() : pixels());
-    return [from = map.at(image, channel + shift, 0), run, step = map.pixel_step,
-            calls = int64_t{0}]() mutable YK_LAMBDA {
+  struct ReadAhead {
+    const Element* from;
+    int64_t step, run, calls = 0;
+
+    YK_INLINE void operator()() {
       if (calls & 1) prefetch(from + calls / 2 * kLanes);
       if (++calls == run) calls = 0, from += step;
-    };
+    }
+  };
+
+  template <class Element>
+  ReadAhead<Element> prefetcher(const FeatureMap<Element>& map, int64_t shift) const {
+    return {map.at(image, channel + shift, 0), map.pixel_step, 2 * (channels_last ? blocks() : pixels())};
   }
 
   // Sets each register of the tiles `number` to merge(itself, the map's), `shift` channels further on.
@@ -138,18 +144,17 @@ YK_INLINE void for_each_window(const Task& task, int kernel_size, Body body) {
   }
 }
 
-// For SPPF's window of 5, which slides along each line in registers. At the start of a line, `start()` gives
-// a function `slide(enters, entering, position, centre)`. That is called for each position from -2 on, with
-// the pixel at that position and the one that enters its window, unless the line has ended.
-template <bool AlongRows, class Start>
-YK_INLINE void for_each_window_of_5(const Task& task, Start start) {
-  const int64_t length = AlongRows ? task.width : task.height, lines = AlongRows ? task.height : task.width;
-  const int64_t step = AlongRows ? 1 : task.width, line_step = AlongRows ? task.width : 1;
-  for (int64_t line = 0; line < lines; ++line) {
-    auto slide = start();
-    int64_t position = -2, centre = line * line_step - 2 * step;
+// A row or a column of a tile, along which SPPF's window of 5 slides in registers.
+struct Line {
+  int64_t first, step, length;
+
+  // Calls body(enters, entering, position, centre) for each position from -2 on. `centre` is the pixel there,
+  // and `entering` the one that enters its window, unless the line has ended.
+  template <class Body>
+  YK_INLINE void slide(Body body) const {
+    int64_t position = -2, centre = first - 2 * step;
     auto next = [&](bool enters) YK_LAMBDA {
-      slide(enters, centre + 2 * step, position++, centre);
+      body(enters, centre + 2 * step, position++, centre);
       centre += step;
     };
     while (position < std::min<int64_t>(2, length)) next(position + 2 < length);
@@ -160,6 +165,13 @@ YK_INLINE void for_each_window_of_5(const Task& task, Start start) {
     }
     while (position < length) next(false);
   }
+};
+
+template <bool AlongRows, class Body>
+YK_INLINE void for_each_line(const Task& task, Body body) {
+  const int64_t height = task.height, width = task.width;
+  for (int64_t i = 0; i < (AlongRows ? height : width); ++i)
+    body(AlongRows ? Line{i * width, 1, width} : Line{i, width, height});
 }
 
 // The first maximum of some neighbouring pixels, and its offset among them.
@@ -177,9 +189,9 @@ template <bool AlongRows, class Pick>
 YK_INLINE void maximum_pass_of_5(const Task& task, const Vector* from, Vector* to, Pick pick) {
   constexpr int kUnit = AlongRows ? 1 : 16;
   const Maximum padding{splat<Vector>(-INFINITY), {}};
-  for_each_window_of_5<AlongRows>(task, [=]() YK_LAMBDA {
-    return [=, first = padding, second = padding, third = padding, last = padding](
-               bool enters, int64_t entering, int64_t position, int64_t centre) mutable YK_LAMBDA {
+  for_each_line<AlongRows>(task, [=](const Line line) YK_LAMBDA {
+    Maximum first = padding, second = padding, third = padding, last = padding;
+    line.slide([&](bool enters, int64_t entering, int64_t position, int64_t centre) YK_LAMBDA {
       const Maximum next = enters ? Maximum{from[entering], {}} : padding;
       if (position >= 0) {
         Maximum best = first.or_later(third, 2 * kUnit).or_later(next, 4 * kUnit);
@@ -191,7 +203,7 @@ YK_INLINE void maximum_pass_of_5(const Task& task, const Vector* from, Vector* t
         pick(centre, best.offset);
       }
       first = second, second = third, third = last.or_later(next, kUnit), last = next;
-    };
+    });
   });
 }
 
@@ -241,9 +253,9 @@ void pool_tile(const Task& task, int kernel_size, const Vector* from, Vector* to
 template <bool AlongRows, class Use>
 YK_INLINE void gather_pass_of_5(const Task& task, const Vector* from, const Bytes* positions, Use use) {
   constexpr int kUnit = AlongRows ? 1 : 16;
-  for_each_window_of_5<AlongRows>(task, [=]() YK_LAMBDA {
-    return [=, sums = std::array<Vector, 5>{}](bool enters, int64_t entering, int64_t position,
-                                               int64_t centre) mutable YK_LAMBDA {
+  for_each_line<AlongRows>(task, [=](const Line line) YK_LAMBDA {
+    std::array<Vector, 5> sums{};
+    line.slide([&](bool enters, int64_t entering, int64_t position, int64_t centre) YK_LAMBDA {
       if (enters) {
         const Ints chosen = to_ints(positions[entering]) & (15 * kUnit);
         const Vector gradient = from[entering];
@@ -251,7 +263,7 @@ YK_INLINE void gather_pass_of_5(const Task& task, const Vector* from, const Byte
       }
       if (position >= 0) use(centre, sums[0]);
       sums = {sums[1], sums[2], sums[3], sums[4], Vector{}};
-    };
+    });
   });
 }
 
