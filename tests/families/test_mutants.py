@@ -108,7 +108,7 @@ def compare(copies, name, source):
         ("utils.loss", "loss", {"loss_forward", "loss_backward"}),
         ("utils.general", "NMS", {"nms"}),
         ("utils.torch_utils", "EMA", set()),
-        ("models.yolo", None, {"decode", "pool_backward"}),
+        ("models.yolo", None, {"predict", "pool_backward"}),
     ],
 )
 def test_unmutated_code_is_swapped(copies, name, part, kernels):
@@ -140,7 +140,11 @@ def test_a_mutant_keeps_its_own_result(copies, name, function, count, part):
         has_run, calls = compare(copies, name, mutant(rng, source_of(name), function))
         survivors += has_run
         # Many edits change nothing on these inputs. They must not be swapped either.
-        assert "decode" not in calls if part == "head" else "swapped" not in verdicts._told.get(part, ())
+        assert (
+            calls.isdisjoint(("decode", "predict"))
+            if part == "head"
+            else "swapped" not in verdicts._told.get(part, ())
+        )
         if has_run and part == "loss":
             assert "build_targets" in calls
     assert survivors > 0

@@ -58,7 +58,7 @@ def kernels_of(work):
     work()
     return set(calls)
 
-calls, images, both = set(), torch.rand(1, 3, 64, 64), {{"predict", "nms"}}
+calls, images, both = set(), torch.rand(1, 3, 64, 64), {{"decode_distances", "nms"}}
 for name in both:
     count(name)
 model, other = YOLO("small.yaml"), YOLO("small.yaml")

@@ -160,6 +160,6 @@ def test_other_heads_get_the_fused_network_and_are_refused_our_loss(task):
     model, images = yk.patch(copy.deepcopy(stock)), torch.rand(1, 3, 64, 96)
     with cpu_calls() as calls, torch.no_grad():
         assert_same(model(images), stock(images), 1e-3)
-    assert "predict" in calls and yk.explain(model).share > 0.8
+    assert calls.count("pack_weight") > 50
     with pytest.raises(ValueError, match="would not train"):
         yk.ComputeLoss(model)

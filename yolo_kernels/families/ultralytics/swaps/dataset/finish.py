@@ -46,7 +46,8 @@ class Finish:
 
     def of_scene(self, scene: Scene, allocate: Allocate) -> dict[str, Any]:
         """The op moves the boxes too."""
-        options = scene.options | {"hsv": self._draw_gains()}
+        options = scene.options
+        options["hsv"] = self._draw_gains()
         for flip in self._flips:
             options[_FLIPS[flip.direction]] = options.get(_FLIPS[flip.direction], False) ^ (
                 random.random() < flip.p
@@ -81,11 +82,10 @@ class Finish:
 
     def _letterboxed(self, labels: dict[str, Any]) -> Canvas:
         box = self._letterbox.get_params(labels)
-        tile = Tile(labels["img"][..., ::-1], int(box["left"]), int(box["top"]), *map(int, box["new_unpad"]))
-        width, height = (
-            tile.left + tile.width + int(box["right"]),
-            tile.top + tile.height + int(box["bottom"]),
-        )
+        left, top, right, bottom = (int(box[side]) for side in ("left", "top", "right", "bottom"))
+        inner_width, inner_height = map(int, box["new_unpad"])
+        tile = Tile(labels["img"][..., ::-1], left, top, inner_width, inner_height)
+        width, height = left + inner_width + right, top + inner_height + bottom
         labels["img"], labels["resized_shape"] = pictures.blank(height, width), box["new_shape"]
         self._letterbox.apply_instances(labels, box)
         return Canvas([tile], width, height)

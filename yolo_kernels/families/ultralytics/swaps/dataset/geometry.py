@@ -91,7 +91,9 @@ class Geometry:
         height, width = scene.entries["resized_shape"]
         picture, targets = pictures.drawn(scene.canvas, height, width, **scene.options)
         centres, halves = targets[:, 2:4], targets[:, 4:] / 2
-        corners = np.hstack([centres - halves, centres + halves]).clip(0, 1) * np.float32([width, height] * 2)
+        corners = np.hstack([centres - halves, centres + halves]).clip(0, 1) * np.array(
+            [width, height] * 2, np.float32
+        )
         no_polygons = np.zeros((0, _POLYGON_POINTS, 2), np.float32)
         instances = self._instances(corners, no_polygons, None, bbox_format="xyxy", normalized=False)
         return scene.entries | {"img": picture, "cls": targets[:, 1:2].copy(), "instances": instances}

@@ -97,7 +97,7 @@ class Samples:
         size = round(width * ratio), round(height * ratio)
         padding = (shape[1] - size[0]) / 2, (shape[0] - size[1]) / 2
         # Upstream shifts the boxes by half a pixel more than the picture when the padding is odd.
-        frame = *map(float, padding), float(ratio * width), float(ratio * height)
+        frame = float(padding[0]), float(padding[1]), float(ratio * width), float(ratio * height)
         tile = Tile(pixels, int(padding[0]), int(padding[1]), *size, labels, frame)
         canvas = Canvas([tile], int(shape[1]), int(shape[0]), clip_boxes=False)
         if dataset.augment:
@@ -135,7 +135,7 @@ class Samples:
             behind(self._scope["augment_hsv"])(picture, *self._limits)
             finish = self._draw_flips()
             axes = [0, *(axis for axis, name in ((1, "flip_ud"), (2, "flip_lr")) if finish[name])]
-            image = torch.from_numpy(np.flip(picture.transpose(2, 0, 1), axes).copy())
+            image = torch.from_numpy(np.flip(picture.transpose(2, 0, 1), tuple(axes)).copy())
         return image, _targets(labels, finish)
 
 
