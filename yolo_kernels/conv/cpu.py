@@ -79,6 +79,9 @@ def _input_grad(operand: Operand, request: InputGradRequest | None) -> InputGrad
 class CpuConv:
     name = "C++"
     packs_weights = True
+    packs_once = False
+    precision: torch.dtype | None = None
+    """That of the products. By default it is the maps' dtype."""
 
     def __init__(self, kernels: CpuConvKernels) -> None:
         self.kernels = kernels
@@ -108,8 +111,13 @@ class CpuConv:
         dtype: torch.dtype = torch.float32,
     ) -> Packed:
         """The weight for an output of `dtype`, and of `size`: images, height and width."""
-        algorithm = self.kernels.choose_algorithm(weight, geometry, size, False, dtype)
-        if math.prod(size) > _MOST_CACHED_PIXELS:
+        algorithm = self.kernels.choose_algorithm(
+            weight, geometry, size, self.packs_once, self.precision or dtype
+        )
+        return self._packed_for(algorithm, weight, widths, math.prod(size))
+
+    def _packed_for(self, algorithm: int, weight: Tensor, widths: Sequence[int], pixels: int) -> Packed:
+        if pixels > _MOST_CACHED_PIXELS:
             return pack(self.kernels, weight, widths, algorithm)
         return Packed(cached_values(self.kernels, weight, widths, algorithm), algorithm)
 
@@ -175,6 +183,8 @@ class PrepackedCpuConv(CpuConv):
     With a `precision` of bfloat16, it multiplies in 16 bits where that is faster, whatever the maps' dtype.
     """
 
+    packs_once = True
+
     def __init__(self, kernels: CpuConvKernels, precision: torch.dtype = torch.float32) -> None:
         super().__init__(kernels)
         self.precision = precision
@@ -184,15 +194,7 @@ class PrepackedCpuConv(CpuConv):
     def supports(self, problem: ConvProblem) -> bool:
         return problem.dtype in (torch.float32, self.precision) and super().supports(problem)
 
-    def packed(
-        self,
-        weight: Tensor,
-        geometry: Geometry,
-        widths: Sequence[int],
-        size: Sequence[int],
-        dtype: torch.dtype = torch.float32,
-    ) -> Packed:
-        algorithm = self.kernels.choose_algorithm(weight, geometry, size, True, self.precision)
+    def _packed_for(self, algorithm: int, weight: Tensor, widths: Sequence[int], pixels: int) -> Packed:
         key = weight.data_ptr(), algorithm
         with self._lock:
             if key not in self._packed:

@@ -1,8 +1,8 @@
 """What a convolution of a plan reads and writes, and the interface of a convolution back end.
 
 Every feature map is channels-last, and may be a slice of a wider map's channels (see runtime/layout.py). The
-maps and the weight of a call share one dtype. A weight is (outputs, inputs / groups, height, width), in
-either layout.
+maps and the weight of a call share one dtype, but see `ConvBackend.packs_weights`. A weight is
+(outputs, inputs / groups, height, width), in either layout.
 
 Take a C3 block. Its last convolution reads a concatenation, so it has two *operands*, and the weight's input
 channels run through them in turn. Its first two convolutions read the same input and run as one, which has

@@ -124,8 +124,6 @@ void with_traits(Strategy strategy, Body body) {
   if (!is_found) throw std::invalid_argument("the weight was packed for another processor");
 }
 
-using ConvTraits = Float32Traits;
-
 // Every convolution has this tile.
 constexpr int kPanelRows = Float32Traits::kRows, kPanelColumns = Float32Traits::kColumns;
 

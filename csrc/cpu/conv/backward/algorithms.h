@@ -1,4 +1,5 @@
 // The algorithms of the backward pass, a file each. The arguments are `convolution_gradients`'s.
+// All the maps of a call have one dtype. `grad_weight` is float32, whatever the weight is.
 #pragma once
 
 #include "convolution.h"

@@ -21,6 +21,7 @@ void with_direct_traits(Factors factors, Body body) {
   });
 }
 
+// To bfloat16, as `store_map` rounds. The array stays in a register.
 YK_INLINE Shorts rounded(Vector values) {
   BFloat16 lanes[kLanes];
   store_map(lanes, values);
