@@ -6,17 +6,16 @@ import pytest
 import torch
 
 import yolo_kernels as yk
-from tests.plan.networks import loss_of, outcome, pyramid
+from tests.plan.networks import Network, c3, loss_of, outcome, pyramid
 from tests.support.backends import cpu_calls
 from tests.support.tensors import assert_same_bits, random_targets
 from yolo_kernels.bench.edited_models import edited
 from yolo_kernels.bench.memory import saved_bytes
-from yolo_kernels.conv.cpu import CpuConv
+from yolo_kernels.conv.cpu import takes_dtype
 from yolo_kernels.kernels import loading
-from yolo_kernels.kernels.convolver import POINTWISE, ConvProblem
 
 pytestmark = pytest.mark.skipif(
-    not CpuConv(loading.cpu().kernels).supports(ConvProblem(POINTWISE, torch.bfloat16, 64, (64,))),
+    not takes_dtype(loading.cpu().cpu_conv, torch.bfloat16),
     reason="this processor's bfloat16 convolutions are left to oneDNN",
 )
 autocast = torch.autocast("cpu", cache_enabled=False)
@@ -38,6 +37,18 @@ def test_a_step_is_as_accurate_as_stocks(norm):
     assert all(x is None or x.dtype == stock[name].dtype for name, x in ours.items())
     own, stocks = relative_errors(ours, exact), relative_errors(stock, exact)
     assert own.median() < stocks.median() and (own < 3 * stocks.maximum(stocks.median())).all()
+
+
+def test_with_amx_the_wide_layers_go_to_onednn(monkeypatch):
+    monkeypatch.setattr(loading.cpu().kernels, "has_amx", lambda: True)
+    net = Network()
+    net.finish(c3(net, net.conv(net.input(3), 64, 6, 2), 64))
+    inputs = net.inputs(2, 16, 24)
+    with cpu_calls() as calls:
+        ours = outcome(autocast(net.fused), net, inputs)
+    # Of five convolutions, only the 3 x 3 is deep enough.
+    assert calls.count("convolve_with_stats") == calls.count("convolution_gradients") == 4
+    assert relative_errors(ours, outcome(net.plain, net, inputs, torch.float64)).max() < 0.05
 
 
 def test_half_as_much_is_saved():
