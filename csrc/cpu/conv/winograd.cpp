@@ -62,11 +62,12 @@ class WinogradConvolution {
 
  private:
   // Weights that fit in the second-level cache stay there beside a small block. Others are fetched for each
-  // block, which must be large enough to hide that.
+  // block, which must be large enough to hide that. 16-bit points take half the room, so theirs is always
+  // large.
   int64_t block_size() const {
     const int64_t weights = Method::kFilters * depth_ * output_.columns.size() * sizeof(Vector);
     const bool are_cached = weights <= (Method::kStride + 1) * (256 << 10), is_shallow = channels_ <= 16;
-    return are_cached && !is_shallow ? 2 * kPanelRows : kMostTiles;
+    return are_cached && !is_shallow && Traits::kDepth == 1 ? 2 * kPanelRows : kMostTiles;
   }
 
   static int64_t strip_width(int64_t tiles) { return (tiles - 1) * kAdvance + kWindow; }
