@@ -10,7 +10,9 @@ from yolo_kernels.bench.case import Setup
 from yolo_kernels.bench.measuring import median_seconds, prepared
 
 SETUP = (
-    Setup(torch.device("cuda"), torch.float16) if torch.cuda.is_available() else Setup(torch.device("cpu"))
+    Setup(torch.device("cuda"), torch.float16)
+    if torch.cuda.is_available()
+    else Setup(torch.device("cpu"), batch=4)
 )
 PEER = "fastest peer"
 ENTRANTS = [

@@ -137,7 +137,7 @@ def main(argv: list[str] | None = None) -> int:
         show("build", entries["build"])
     from yolo_kernels.bench import record  # only now is there an extension to load
 
-    check = {"version": VERSION} | record.environment(torch.device("cuda"))
+    check: dict[str, Any] = {"version": VERSION} | record.environment(torch.device("cuda"))
     stem = arguments.results.resolve() / re.sub(r"\W+", "-", check["device"]).lower()
     path = Path(f"{stem}-check.json")
     check |= {"peers": peers(check["versions"]), "parts": earlier_parts(path, check) | entries}

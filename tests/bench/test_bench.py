@@ -22,7 +22,7 @@ TINY = "--device cpu --model yolov5n --batch 2 --size 64 --no-compile --seconds 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", cases.FAMILIES)
 def test_every_case_agrees_with_its_peers(op, dtype):
-    selected = cases.select(Setup(CPU, dtype, "yolov5n", batch=4, size=128, compile=False), [op])
+    selected = cases.select(Setup(CPU, dtype, "yolov5n", batch=2, size=128, compile=False), [op])
     assert selected
     for case in selected[-2:] if op == "edited" else selected:  # tests/capture compares the other edits
         assert tuple(measuring.prepared(case).ours) == case.variants

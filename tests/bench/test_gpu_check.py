@@ -166,7 +166,7 @@ def test_the_training_benchmark_notices_one_wrong_gradient(monkeypatch):
 
     monkeypatch.setattr(training, "patch", faulty)
     case = next(
-        training.training(Setup(torch.device("cpu"), model="yolov5n", batch=8, size=64, compile=False))
+        training.training(Setup(torch.device("cpu"), model="yolov5n", batch=2, size=64, compile=False))
     )
     with pytest.raises(RuntimeError, match=r"1 gradients differ.*model\.2\.cv1\.bn\.weight is off by 0\.1"):
         case.prepare()

@@ -63,7 +63,9 @@ class Report:
     def _speeds(self) -> list[str]:
         if not self.speeds:
             return []
-        rows = [("", "stock ms", "fused ms", "speed-up (spread)", "stock MB", "fused MB")]
+        rows: list[tuple[str, ...]] = [
+            ("", "stock ms", "fused ms", "speed-up (spread)", "stock MB", "fused MB")
+        ]
         for speed in self.speeds:
             times = (f"{1e3 * seconds:.1f}" for seconds in (speed.stock_seconds, speed.fused_seconds))
             peaks = (f"{peak / 1e6:.0f}" for peak in (speed.stock_peak_bytes, speed.fused_peak_bytes))
