@@ -200,7 +200,7 @@ def gradients(ctx: Any, backward: Callable[..., Any] | None, grad_out: Tensor) -
     args = NormActArgs(mean, variance, weight, bias, **ctx.settings)
     needs_x, needs_residual, needs_weight, needs_bias, *_ = ctx.needs_input_grad
     if backward is None:
-        statistics = {"running_mean": None, "running_var": None} if args.training else {}
+        statistics: dict[str, Any] = {"running_mean": None, "running_var": None} if args.training else {}
 
         def function(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
             return reference.batch_norm_act(x, *args._replace(weight=weight, bias=bias, **statistics))
