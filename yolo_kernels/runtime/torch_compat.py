@@ -43,6 +43,10 @@ def is_transforming() -> bool:
     )
 
 
+# Under a function mode, torch 2.6's compiler turns `x.split(...)` and its like into code that does not run.
+COMPILES_FUNCTION_MODES = RELEASE >= (2, 11)
+
+
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     vars(function)["_dynamo_marked_constant"] = True

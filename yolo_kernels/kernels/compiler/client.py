@@ -145,7 +145,8 @@ class CompilerPool:
 @functools.cache
 def pool() -> CompilerPool:
     """This process's pool."""
-    return CompilerPool(_process_count() if is_checked() else 0)
+    processes = _process_count()
+    return CompilerPool(processes if is_checked() else 0)
 
 
 def _forget_after_fork() -> None:
