@@ -74,4 +74,4 @@ def test_autoshape(upstream, data):
     with cpu_calls() as calls:
         torch.testing.assert_close(yk.patch(wrapped)(picture).xyxy[0], expected, rtol=1e-4, atol=1e-3)
     assert len(expected) > 0
-    assert {"convolve", "pool_forward", "decode"} <= set(calls)
+    assert {"bind_network", "predict"} <= set(calls)
