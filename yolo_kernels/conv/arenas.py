@@ -3,8 +3,6 @@
 import contextlib
 import math
 import mmap
-import weakref
-from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -78,25 +76,3 @@ class WorkspacePool:
             yield memory
         finally:
             self._idle.append(memory)
-
-
-class OutputPool:
-    """Makes tensors for the caller to keep, and uses one's memory again once nothing refers to it.
-
-    The allocator would return a large result to the system, and the next would pay for every page anew.
-    """
-
-    def __init__(self) -> None:
-        self._spare: deque[Tensor] = deque(maxlen=1)
-
-    def take(self, shape: Sequence[int]) -> Tensor:
-        """A contiguous float32 tensor."""
-        try:
-            block = self._spare.pop()
-        except IndexError:
-            block = None
-        if block is None or block.shape != shape:
-            block = allocate((math.prod(shape),), (1,), torch.float32, _CPU).view(shape)
-        loan = block.numpy()  # the storage of the result holds this, and all its views hold the storage
-        weakref.finalize(loan, self._spare.append, block)
-        return torch.from_numpy(loan)

@@ -217,6 +217,13 @@ swap_tensors = torch._C._swap_tensor_impl  # exchanges what two Python objects h
 forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 storage_id = torch._C._storage_id  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors and Python objects own it."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_function = torch._C.DisableTorchFunctionSubclass
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside the `forward` of an autograd.Function

@@ -5,6 +5,7 @@ to `Detect.forward`, and could no longer be pickled if that were replaced.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from ...capture.deferred import Deferred
 from ...capture.recorder import deferred_call
 from ...capture.wrapping import SWITCH, has_hooks, is_switched_on, original
+from ...conv.output_pool import OutputPool
 from ...conv.weight_cache import cached
 from ...kernels.allocation import empty
 from ...kernels.arguments import MAX_LEVELS
@@ -39,6 +41,7 @@ _IS_TORCH_UNPATCHED = Unpatched(
     "torch.nn.functional.conv2d",
 )
 _OVERRIDES = ("forward", "_conv_forward", "_call_impl", "_compiled_call_impl")
+_MOST_POOLED_VALUES = 8 << 20  # a training run should not keep the memory of its validation batches
 
 
 def is_head(module: nn.Module) -> bool:
@@ -255,15 +258,20 @@ def _decoded_on_cpu(features: Sequence[Tensor], params: HeadParams) -> list[Tens
     if (kernels := NMS.select(x).cpu_conv) is None or any(own.dtype != torch.float32 for own in tensors):
         return None
 
-    def snapshot() -> CpuHead:
+    def snapshot() -> tuple[CpuHead, list[OutputPool]]:
         copies = [[own.detach().clone() for own in group] for group in (weights, biases, (anchors, strides))]
-        return CpuHead(HeadParams(copies[0], copies[1], copies[2][0], copies[2][1], classic))
+        head = CpuHead(HeadParams(copies[0], copies[1], copies[2][0], copies[2][1], classic))
+        return head, [OutputPool() for _ in range(1 + len(weights))]
 
-    if (frozen := cached(kernels, tensors, (CpuHead, classic), snapshot)) is None:
+    if (prepared := cached(kernels, tensors, (CpuHead, classic), snapshot)) is None:
         return None
-    images, per_cell = x.shape[0], anchors.shape[1]
+    (frozen, pools), images, per_cell = prepared, x.shape[0], anchors.shape[1]
     channels = biases[0].shape[0] // per_cell
-    logits = [empty(x, (images, per_cell, *own.shape[2:], channels)) for own in features]
-    rows = per_cell * sum(own.shape[2] * own.shape[3] for own in features)
-    decoded = frozen(features, decoded=empty(x, (images, rows, channels)), logits=logits)
-    return None if decoded is None else [decoded, *logits]
+    sizes = [own.shape[2:] for own in features]
+    shapes = [(images, per_cell * sum(map(math.prod, sizes)), channels)]
+    shapes += [(images, per_cell, *size, channels) for size in sizes]
+    is_small = math.prod(shapes[0]) <= _MOST_POOLED_VALUES
+    results = [
+        pool.take(shape) if is_small else empty(x, shape) for pool, shape in zip(pools, shapes, strict=True)
+    ]
+    return None if frozen(features, decoded=results[0], logits=results[1:]) is None else results

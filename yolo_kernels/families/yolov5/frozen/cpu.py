@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ....conv import operands
-from ....conv.arenas import OutputPool
 from ....conv.cpu import pack
+from ....conv.output_pool import OutputPool
 from ....kernels.convolver import POINTWISE
 from ....kernels.interfaces import CpuConvKernels
 from ....ops.decode import check_size
