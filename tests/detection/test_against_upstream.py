@@ -52,7 +52,7 @@ def test_the_detector_equals_upstreams_steps_around_the_stock_model(upstream, tr
         # Upstream pads by whole pixels but takes off half of the sum, which can be half a pixel more.
         torch.testing.assert_close(found[:, :4], expected[:, :4], rtol=0, atol=0.6)
         torch.testing.assert_close(found[:, 4:], expected[:, 4:], rtol=0, atol=1e-4)
-        assert ("nms" in calls, "decode" in calls) == (True, False)
+        assert ("nms" in calls, "screen" in calls, "decode" in calls) == (True, True, False)
 
 
 @pytest.mark.parametrize("size", [96, 320, 1280])

@@ -41,7 +41,7 @@ def check_same_result(stock, decodes):
     with cpu_calls() as calls, torch.no_grad():
         result = patched(features())
     torch.testing.assert_close(result, stock(features()))
-    assert calls.count("decode") == decodes
+    assert calls.count("predict") == decodes
     return heads.obstacle(patched)
 
 
@@ -60,7 +60,7 @@ def test_edited_anchors_take_effect_when_they_do_in_the_stock_head(head):
             for module in (patched, head):
                 module.anchors.data *= 2
         torch.testing.assert_close(*results)
-        assert calls == ["decode"]
+        assert calls.count("predict") == 1
 
 
 @pytest.mark.parametrize("cache", ["grid", "anchor_grid"])

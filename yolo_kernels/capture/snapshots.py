@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..conv.arenas import WorkspacePool
 from ..conv.weight_cache import WeightCache
+from ..cuda_graphs.pool import can_capture
 from ..ops.batch_norm_act import OP as BATCH_NORM
 from ..plan.bind import autocast_dtype
 from ..plan.frozen.frozen_plan import FrozenPlan
@@ -51,7 +52,8 @@ class Snapshots:
         inputs = [values[slot] for slot in stage.inputs]
         if torch.is_grad_enabled() and (entry.is_learned or any(x.requires_grad for x in inputs)):
             return None
-        if (kernels := BATCH_NORM.select(inputs[0]).cpu_conv) is None:
+        # A graph's replay would skip the hash. Only the tests' stand-in for CUDA graphs runs on a CPU.
+        if (kernels := BATCH_NORM.select(inputs[0]).cpu_conv) is None or can_capture(inputs[0].device):
             return None
         plan = entry.cache.get(
             kernels,

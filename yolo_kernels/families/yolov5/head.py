@@ -17,6 +17,7 @@ from ...capture.recorder import deferred_call
 from ...capture.wrapping import SWITCH, has_hooks, is_switched_on, original
 from ...conv.output_pool import OutputPool
 from ...conv.weight_cache import cached
+from ...cuda_graphs.pool import can_capture
 from ...kernels.allocation import empty
 from ...kernels.arguments import MAX_LEVELS
 from ...kernels.devices import constant
@@ -254,6 +255,8 @@ def _decoded_on_cpu(features: Sequence[Tensor], params: HeadParams) -> list[Tens
         or autocast_dtype(x)
         or needs_gradient(*features, *tensors)
     ):
+        return None
+    if can_capture(x.device):  # as in capture/snapshots.py
         return None
     if (kernels := NMS.select(x).cpu_conv) is None or any(own.dtype != torch.float32 for own in tensors):
         return None
