@@ -94,7 +94,7 @@ def _decode(content: bytes, share: float, longer_side: int) -> Decoded | None:
     # Pillow keeps colour in four bytes a pixel. An image that maps our array saves repacking them.
     mode = "RGBX" if components == 3 else "L"
     stored = _empty(height // reduction, width // reduction, len(mode))
-    mapped = Image.frombuffer(mode, (width // reduction, rows), stored.data, "raw", mode, 0, 1)
+    mapped = Image.frombuffer(mode, (width // reduction, rows), stored, "raw", mode, 0, 1)
     mapped.frombytes(content, "jpeg", mode.removesuffix("X"), "", reduction, 0)
     if not mapped.readonly:  # it has made a copy of its own, and decoded into that
         return None

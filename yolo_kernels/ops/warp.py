@@ -69,7 +69,7 @@ def visible_parts(canvas: Canvas, width: int, height: int) -> list[Part | None]:
     matrix = _checked_matrix(canvas.matrix)
     # An output pixel blends the canvas's pixels that are less than one away. The rest is for rounding.
     reach = 0.0 if matrix is None else 1.01
-    xs, ys, depths = matrix or ([1, 0, 0], [0, 1, 0], [0, 0, 1])
+    xs, ys, depths = matrix or [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     edges = [xs, ys]
     for row, last in ((xs, width - 1), (ys, height - 1)):
         edges.append([last * depth - own for own, depth in zip(row, depths, strict=True)])
@@ -80,7 +80,7 @@ def visible_parts(canvas: Canvas, width: int, height: int) -> list[Part | None]:
         left, right = max(tile.left, 0), min(tile.left + tile.width, canvas.width)
         top, bottom = max(tile.top, 0), min(tile.top + tile.height, canvas.height)
         x0, x1, y0, y1 = left - reach, right - 1 + reach, top - reach, bottom - 1 + reach
-        corners = [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]
+        corners: list[_Point] = [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]
         points = [point for side in sides for point in functools.reduce(_clipped, side, corners)]
         if left >= right or top >= bottom or not points:
             return None

@@ -85,7 +85,7 @@ class WarpOptions(NamedTuple):
     flip_ud: bool
     fill: int
     rule: BoxRule
-    index: int
+    index: int  # type: ignore[assignment]  # it hides the method of a tuple
 
 
 def warp_pictures(options: WarpOptions, out: np.ndarray, targets: np.ndarray) -> int:
