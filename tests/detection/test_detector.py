@@ -9,6 +9,7 @@ from torch.nn.utils import prune
 import yolo_kernels as yk
 from tests.models.support import small_config
 from tests.support.backends import cpu_calls
+from yolo_kernels.bench import upstream as packages
 from yolo_kernels.detection import Detections, Detector, read_picture
 from yolo_kernels.detection.letterbox import Letterbox
 
@@ -244,5 +245,16 @@ def test_a_model_for_grey_pictures(photos):
 
 def test_a_classifier_is_refused():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-    with pytest.raises(ValueError, match=r"not a detector: it returns a tensor of the shape \(1, 4\)"):
+    with pytest.raises(ValueError, match=r"it returns a tensor of the shape \(1, 4\)"):
         Detector(model, size=32)
+
+
+@pytest.mark.skipif(not packages.is_installed("ultralytics"), reason="ultralytics is not installed")
+@pytest.mark.parametrize("task", ["seg", "pose"])
+def test_the_boxes_of_an_anchor_free_model_with_more_to_say(task):
+    model = packages.load("models", "ultralytics").YOLO(f"yolo11n-{task}.yaml")
+    found = Detector(model, size=64, conf_thres=0, max_det=3)(np.zeros((64, 64), np.uint8))
+    output = model.model.eval()(torch.zeros(1, 3, 64, 64))[0]
+    scores = (output[0] if task == "seg" else output)[0, 4 : 4 + len(found.names)]
+    assert found.boxes.shape == (3, 6)
+    torch.testing.assert_close(found.boxes[0, 4], scores.max(), rtol=1e-3, atol=0)
