@@ -189,4 +189,5 @@ def test_on_the_stub_gpu(dtype, edit):
         for _ in range(5):  # the last ones replay a graph
             rows, (boxes,) = frozen(images), frozen.detect(images)
     assert (rows.dtype, rows.shape, boxes.dtype) == (torch.float32, (1, 252, 85), torch.float32)
-    assert frozen.precision == dtype and seen == {dtype}
+    # An edited model's features reach the head in float32, which is then the dtype of its convolutions.
+    assert frozen.precision == dtype and seen == ({dtype} if edit == "unedited" else {dtype, torch.float32})

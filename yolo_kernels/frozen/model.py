@@ -58,7 +58,7 @@ class Frozen:
         self.nc: Any = getattr(self._head or model, "nc", None)
         self.names = next((module.names for module in model.modules() if hasattr(module, "names")), None)
         config = config if isinstance(config := getattr(model, "yaml", None), dict) else {}
-        self.channels: int = config.get("ch", config.get("channels", 3))
+        self.channels: int = config.get("ch") or config.get("channels") or 3
 
     @property
     def has_known_head(self) -> bool:

@@ -78,8 +78,8 @@ class CpuHead:
                 self._split(*key, *own) for own in zip(self._weights, self._biases, strict=True)
             ]
         levels = [
-            Level(operands.dense(x), *own, copy)
-            for x, own, copy in itertools.zip_longest(features, self._linears[key], logits)
+            Level(operands.dense(x), anchors, objectness, copy)
+            for x, (anchors, objectness), copy in itertools.zip_longest(features, self._linears[key], logits)
         ]
         head, passed, counts = Head(levels, self._anchors, readable(self._strides), self._classic), None, None
         if threshold is not None:
