@@ -192,7 +192,8 @@ def _loaded(canvas: Canvas, out: np.ndarray) -> Canvas:
         elif pixels is not None:
             pixels = _checked_pixels(pixels, out)
         if labels is not None:
-            labels = np.asarray(labels, _FLOATS)
+            if type(labels) is not np.ndarray or labels.dtype != _FLOATS:
+                labels = np.asarray(labels, _FLOATS)
             if not labels.size:
                 labels = None
             elif labels.shape[1:] != (5,):
