@@ -5,8 +5,8 @@ into 1e-2. So stock PyTorch runs a second time, with errors the size of rounding
 each of our tensors may be a few times as far from stock's as that run's is.
 
 Rounding can also tip a near-tie: in a pool, at a ReLU, or in the choice of a target's anchors. That happens
-by chance, whereas a fault repeats. So a tensor counts as wrong only if it is too far off in each of three
-trials, on slightly different inputs.
+by chance, whereas a fault repeats. So a tensor that is far off gets up to three trials, on slightly different
+inputs, and is wrong only if even its smallest distance exceeds the smallest allowance.
 """
 
 import functools
@@ -27,6 +27,7 @@ from .subject import placement, seed
 _TRIALS = 3
 _MARGIN = 4  # over the noisy run's distance
 _FLOAT32_NOISE = 4e-6  # relative; Winograd's transforms lose a few bits more than a direct convolution does
+_LARGE = 500  # times the noise
 _TRIAL_CHANGE = 0.02  # of the inputs, relative
 _NEGLIGIBLE = 1e-3  # of a group's typical value
 
@@ -122,6 +123,15 @@ def _largest(differences: list[Difference]) -> Difference:
     return max(differences, key=lambda own: (not own.is_rounding, own.allowed < 1, own.value))
 
 
+def _is_suspect(difference: Difference, noise: float) -> bool:
+    """A large difference may pass only because the noisy run happened to tip a near-tie."""
+    return not difference.is_rounding or (difference.value > _LARGE * noise and difference.allowed < 1)
+
+
+def _least(first: Difference, second: Difference) -> Difference:
+    return first._replace(value=min(first.value, second.value), allowed=min(first.allowed, second.allowed))
+
+
 def compare(
     fused: nn.Module,
     run_ours: Callable[[tuple[Any, ...]], Results],
@@ -156,8 +166,8 @@ def compare(
 
     found = trial(0)
     for number in range(1, _TRIALS):
-        if suspects := [key for key, difference in found.items() if not difference.is_rounding]:
+        if suspects := [key for key, difference in found.items() if _is_suspect(difference, noise)]:
             again = trial(number)
-            found |= {key: again[key] for key in suspects if key in again}
+            found |= {key: _least(found[key], again[key]) for key in suspects if key in again}
     groups = dict.fromkeys(group for group, _ in found)
     return [_largest([own for own in found.values() if own.group == group]) for group in groups]
