@@ -37,7 +37,10 @@ class Peak {
  public:
   YK_INLINE void add(Vector values) { bits_ = larger_bits(bits_, bit_cast<Ints>(absolute(values))); }
   YK_INLINE Vector lanes() const { return bit_cast<Vector>(bits_); }
-  YK_INLINE float overall() const { return bit_cast<Vector>(across_lanes(bits_, larger_bits))[0]; }
+  YK_INLINE float overall() const {
+    return bit_cast<Vector>(
+        across_lanes(bits_, [](Ints a, Ints b) YK_LAMBDA { return larger_bits(a, b); }))[0];
+  }
 
  private:
   static YK_INLINE Ints larger_bits(Ints a, Ints b) { return a > b ? a : b; }
