@@ -43,4 +43,4 @@ class OutputPool:
             else:
                 storages.append(UntypedStorage(size, device="cpu"))
                 del storages[:-_MOST_STORAGES]
-            return torch.empty(0, dtype=torch.float32, device="cpu").set_(storages[-1], 0, tuple(shape))
+            return torch.empty(0, dtype=torch.float32, device="cpu").set_(storages[-1], 0, shape, ())

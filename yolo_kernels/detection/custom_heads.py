@@ -17,7 +17,8 @@ class CustomHead:
     """
 
     def __init__(self, model: Frozen, sample: Tensor) -> None:
-        self._model, self.nc = model, model.nc or len(model.names or ())
+        names: Any = model.names or ()
+        self._model, self.nc = model, model.nc or len(names)
         predictions, self._extras = self._run(sample)
         shape = tuple(predictions.shape) if isinstance(predictions, Tensor) else ()
         if len(shape) == 3 and not self.nc:

@@ -170,7 +170,7 @@ class Detector:
             elif name == "max_det":
                 settings[name] = box_limit(value)
             elif name == "classes" and value is not None:
-                labels = [value] if isinstance(value, int | np.integer | str) else value
+                labels: Any = [value] if isinstance(value, int | np.integer | str) else value
                 settings[name] = chosen_classes(
                     [_class_number(x, self.names) for x in labels], len(self.names)
                 )

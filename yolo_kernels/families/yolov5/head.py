@@ -271,7 +271,7 @@ def _decoded_on_cpu(features: Sequence[Tensor], params: HeadParams) -> list[Tens
     (frozen, pools), images, per_cell = prepared, x.shape[0], anchors.shape[1]
     channels = biases[0].shape[0] // per_cell
     sizes = [own.shape[2:] for own in features]
-    shapes = [(images, per_cell * sum(map(math.prod, sizes)), channels)]
+    shapes: list[tuple[int, ...]] = [(images, per_cell * sum(map(math.prod, sizes)), channels)]
     shapes += [(images, per_cell, *size, channels) for size in sizes]
     is_small = math.prod(shapes[0]) <= _MOST_POOLED_VALUES
     results = [
