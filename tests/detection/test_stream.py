@@ -6,6 +6,7 @@ import http.server
 import io
 import json
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -22,7 +23,7 @@ from PIL import Image
 import yolo_kernels as yk
 from tests.models.support import small_config
 from yolo_kernels.cli import main
-from yolo_kernels.detection import Detector, detect
+from yolo_kernels.detection import Detector, detect, stream
 from yolo_kernels.detection.addresses import address_of, without_secrets
 from yolo_kernels.detection.video import Video
 
@@ -161,15 +162,19 @@ def test_a_source_that_falls_silent_is_named(monkeypatch, capsys):
             write(part(0))
         is_over.wait()
 
-    def impatient(*arguments, stock=av.open, **options):
-        return stock(*arguments, **options | ({"timeout": (600, 0.5)} if "timeout" in options else {}))
-
-    monkeypatch.setattr(av, "open", impatient)
+    monkeypatch.setattr(stream, "TIMEOUT", 1)
     with serving(send) as url:
         assert main([*COMMAND, url]) == 1
     output, errors = capsys.readouterr()
     assert "it broke off: nothing came for" in errors and entries()
     assert_no_secret(output, errors)
+
+
+@pytest.mark.parametrize("scheme", ["rtsp", "rtmp", "http"])
+def test_a_server_that_never_answers_is_given_up(monkeypatch, scheme):
+    monkeypatch.setattr(stream, "TIMEOUT", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(ValueError, match="cannot read"):
+        detect(mock.Mock(), f"{scheme}://127.0.0.1:{server.getsockname()[1]}/live/door")
 
 
 def test_a_wrong_password_is_named_and_not_shown():

@@ -70,11 +70,8 @@ class Stream(Video):
 
     def _read(self, address: Address) -> None:
         try:
-            options = (
-                _CAMERA_OPTIONS.get(address.device_format, {}) if address.device_format else _URL_OPTIONS
-            )
             with av.open(
-                address.location, "r", address.device_format, dict(options), timeout=TIMEOUT, **ANY_METADATA
+                address.location, "r", address.device_format, _options(address), **ANY_METADATA
             ) as file:
                 self._begin(file)
                 self._offer_frames(file, is_url=address.device_format is None)
@@ -120,5 +117,15 @@ class Stream(Video):
             self._check_whole()
 
 
+def _options(address: Address) -> dict[str, str]:
+    """FFmpeg keeps the time limit itself. With PyAV's `timeout`, a stalled read would call into Python, and
+    crash a process that is exiting."""
+    if address.device_format is not None:
+        return {**_CAMERA_OPTIONS.get(address.device_format, {})}
+    # RTSP has its own name for it, which would make RTMP listen for a connection.
+    name = "timeout" if address.location.startswith("rtsp") else "rw_timeout"
+    return _URL_OPTIONS | {name: str(round(TIMEOUT * 1e6))}
+
+
 def _cause(error: av.FFmpegError) -> str:
-    return f"nothing came for {TIMEOUT:g} seconds" if isinstance(error, av.ExitError) else str(error.strerror)
+    return f"nothing came for {TIMEOUT:g} seconds" if error.errno == errno.ETIMEDOUT else str(error.strerror)
