@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.backends import cpu_calls
 from yolo_kernels import models
 from yolo_kernels.capture.compiled import call_keeping_kernels
-from yolo_kernels.runtime.torch_compat import RELEASE
+from yolo_kernels.runtime.torch_compat import COMPILES_FUNCTION_MODES
+
+pytestmark = pytest.mark.skipif(not COMPILES_FUNCTION_MODES, reason="this torch compiles models as written")
 
 
 class Block(nn.Module):
@@ -111,8 +113,6 @@ def test_a_training_step_equals_the_code_as_written(name):
     with cpu_calls() as calls:
         found = step(compiled, ours)
     torch.testing.assert_close(found, step(stock, stock), rtol=1e-4, atol=1e-4)
-    if name == "checkpoint" and RELEASE < (2, 11):
-        return  # an older compiler shows the mode what is inside, so the kernels run there too
     assert (calls.count("batch_norm_forward"), calls.count("pool_forward")) == (norms, pools)
     if name in ("sppf", "spp", "aliases"):
         assert not [code for code in graphs if "native_batch_norm" in code or "max_pool" in code]

@@ -17,6 +17,7 @@ from yolo_kernels import ops
 from yolo_kernels.kernels import devices
 from yolo_kernels.reference.batch_norm_act import ACTIVATIONS
 from yolo_kernels.reference.batch_norm_act import batch_norm_act as reference
+from yolo_kernels.runtime.torch_compat import RELEASE
 
 
 def statistics_and_affine(channels, device, dtype=torch.float32):
@@ -78,6 +79,8 @@ def test_kinks_and_tails(layer_device, act):
     for result in (out, expected):
         result.sum().backward()
     torch.testing.assert_close(out.cpu(), expected.float(), rtol=2e-6, atol=1e-30)
+    if act == "hardswish" and RELEASE < (2, 8):  # it takes the other side's slope at exactly -3 and 3
+        wide.grad[values == -3], wide.grad[values == 3] = 0, 1
     assert_rounded(x.grad, wide.grad)
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import yolo_kernels as yk
 from tests.support.backends import cpu_calls
 from tests.support.tensors import TINY_MODEL, assert_same_bits, random_targets
-from yolo_kernels.runtime.torch_compat import RELEASE
+from yolo_kernels.runtime.torch_compat import COMPILES_FUNCTION_MODES
 
 EVERY_KERNEL = {f"{op}_{way}" for op in ("pool", "loss") for way in ("forward", "backward")}
 
@@ -26,7 +26,7 @@ def model(request):
     return yk.patch(model)
 
 
-def step(model, wrap=lambda function: function, network=None):
+def step(model, wrap=lambda function: function, network=None, fuses_layers=True):
     """The loss, the gradients and the buffers after one step of a copy of the model."""
     torch.manual_seed(1)
     model, images, targets = copy.deepcopy(model), torch.rand(2, 3, 16, 24), random_targets(5, 2, 2)
@@ -34,14 +34,17 @@ def step(model, wrap=lambda function: function, network=None):
     with cpu_calls() as calls:
         loss = wrap(lambda images, targets: criterion(forward(images), targets)[0])(images, targets)
         loss.backward()
-    assert set(calls) >= EVERY_KERNEL and {"batch_norm_forward", "convolve_with_stats"} & set(calls)
+    if fuses_layers:
+        assert set(calls) >= EVERY_KERNEL and {"batch_norm_forward", "convolve_with_stats"} & set(calls)
+    assert "loss_backward" in calls
     return loss, [parameter.grad for parameter in model.parameters()], list(model.buffers())
 
 
 def test_compile_with_fullgraph(model):
     torch.compiler.reset()
     backend = "inductor" if isinstance(model, yk.models.DetectionModel) else "aot_eager"
-    compiled = step(model, lambda function: torch.compile(function, backend=backend, fullgraph=True))
+    compiler = torch.compile(backend=backend, fullgraph=True)
+    compiled = step(model, compiler, fuses_layers=COMPILES_FUNCTION_MODES)
     torch.testing.assert_close(compiled, step(model), rtol=1e-4, atol=1e-5)
 
 
@@ -51,7 +54,7 @@ def test_compiled_inference(model, folded):
     model, images = (model.fuse() if folded else model).eval(), torch.rand(1, 3, 16, 24)
     with torch.inference_mode(), cpu_calls() as calls:
         result = torch.compile(model, backend="aot_eager", fullgraph=True)(images)
-        assert calls.count("pool_forward") == 1 or RELEASE < (2, 11)  # its compiler may keep the pools
+        assert calls.count("pool_forward") == COMPILES_FUNCTION_MODES
         torch.testing.assert_close(result, model(images))
 
 

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ..cuda_graphs.cache import is_graphable
 from ..ops.batch_norm_act import OP as BATCH_NORM
 from ..runtime.dispatch import is_compiled, is_traced
+from ..runtime.torch_compat import COMPILES_FUNCTION_MODES
 from . import recorder, rules
 from .recorder import Recorder, call_recorded
 from .session import Session
@@ -71,7 +72,7 @@ def can_record(x: Any) -> bool:
 def call_module(method: Function, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`method(module, *args, **kwargs)`, recorded. The outermost patched module records for all within it."""
     if is_dynamo_compiling():
-        if not is_compiled():
+        if not (is_compiled() and COMPILES_FUNCTION_MODES):
             return method(module, *args, **kwargs)  # an export holds standard operators only
         from .compiled import call_keeping_kernels  # it imports the compiler, which takes a second
 
