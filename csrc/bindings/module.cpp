@@ -1,4 +1,5 @@
 // The Python module. Each back end is a submodule, and all have the same function names.
+#include "bindings/contents.h"
 #include "bindings/loops.h"
 #include "bindings/pictures.h"
 #include "bindings/record_casters.h"
@@ -190,6 +191,7 @@ void bind_hashing(py::module_ module, HashTensors* hash_tensors) {
                     name::packed_weight_size, name::pack_weight, name::convolve, name::convolve_with_stats, \
                     name::convolution_gradients);                                                           \
   define(module.def_submodule(#name), "sparse_head_gradients", name::sparse_head_gradients);                \
+  module.def_submodule(#name).def("holds_the_same", holds_the_same);                                        \
   bind_loops(module.def_submodule(#name), name::trace_loops);                                               \
   bind_warp(module.def_submodule(#name), name::warp_pictures);                                              \
   bind_hashing(module.def_submodule(#name), name::hash_tensors);                                            \

@@ -41,7 +41,10 @@ def work(net, dtype=torch.float32):
         if torch.is_grad_enabled():
             torch.autograd.backward(outputs, [x.detach() for x in outputs])
     return (
-        Counter(name for name in calls if "pack" not in name and name != "choose_algorithm") + passes.counts
+        Counter(
+            name for name in calls if "pack" not in name and name not in ("choose_algorithm", "bind_hash")
+        )
+        + passes.counts
     )
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.contents import Contents
 from ..runtime.torch_compat import native_layers, operator_names
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -39,19 +40,19 @@ def _is_operator(owner: str, name: str) -> bool:
 
 
 class _Verdict:
-    values: list[Any] = []  # noqa: RUF012
+    contents: Contents | None = None
     name: str | None = None
 
 
 def patched_function() -> str | None:
     """The name of a function that has been replaced, if any has."""
-    values = [*vars(F).values(), *vars(Tensor).values(), *vars(torch).values(), *vars(native_layers).values()]
-    if values != _Verdict.values:
+    if _Verdict.contents is None or not _Verdict.contents.is_current():
+        contents = Contents([vars(F), vars(Tensor).values(), vars(torch), vars(native_layers)])
         names = (
             f"{owner}.{name}"
             for owner, namespace in _NAMESPACES.items()
             for name, value in list(namespace.items())
             if _is_operator(owner, name) and not is_torchs(value)
         )
-        _Verdict.name, _Verdict.values = next(names, None), values
+        _Verdict.name, _Verdict.contents = next(names, None), contents
     return _Verdict.name

@@ -166,9 +166,8 @@ class Frozen:
                 run = functools.partial(body.run, trace=trace, finish=finish)
                 return self._graphs(lambda inputs, _: run(inputs[0]), [x], [], (key, trace.schedule), 0)
         except RuntimeError as error:
-            if isinstance(self.stride, Tensor) and any(
-                side % (stride := int(self.stride.max())) for side in x.shape[2:]
-            ):
+            stride = int(self.stride.max()) if isinstance(self.stride, Tensor) else 0
+            if stride and any(side % stride for side in x.shape[2:]):
                 raise ValueError(
                     f"the images' sides must be multiples of the model's stride, {stride}"
                 ) from error

@@ -3,8 +3,6 @@
 Code is known if it is PyTorch's, if it is a known version of one of upstream's blocks, or if it is pure.
 """
 
-import itertools
-import operator
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,6 +16,7 @@ from ..capture.tape import Bookmark
 from ..capture.torch_patches import is_torchs
 from ..capture.wrapping import forward_of, hook_tables, original
 from ..families.registry import is_stateless
+from ..runtime.contents import Contents
 from ..runtime.torch_compat import own_buffers, own_modules, own_parameters
 from .purity import Proof
 
@@ -49,17 +48,6 @@ def _has_own_methods(module: nn.Module) -> bool:
     return any(callable(value) for name, value in vars(module).items() if name != "forward")
 
 
-class _Contents:
-    """What some live tables, such as the values of a dictionary, held at one time."""
-
-    def __init__(self, tables: Sequence[Iterable[Any]]) -> None:
-        self._tables, self._held = tables, [*itertools.chain(*tables)]
-
-    def is_current(self) -> bool:
-        now = [*itertools.chain(*self._tables)]
-        return len(now) == len(self._held) and all(map(operator.is_, now, self._held))
-
-
 class _Premises:
     """The present values of all that some proofs rest on, apart from the modules and their classes."""
 
@@ -81,14 +69,13 @@ class KnownBlock:
     def __init__(self, modules: Sequence[nn.Module], proofs: Sequence[Proof], is_private: bool) -> None:
         self._modules, self._is_private = modules, is_private
         self._kinds = [*map(type, self._modules)]
-        self._hooks = list({id(table): table for module in modules for table in hook_tables(module)}.values())
-        self._premises = _Contents([_Premises(proofs)] if proofs else [])
+        hooks = {id(table): table for module in modules for table in hook_tables(module)}
+        self._code = Contents([*hooks.values(), _Premises(proofs)])
         tables: list[Iterable[Any]] = []
         for module in self._modules:
-            owned = vars(module), own_modules(module), own_parameters(module), own_buffers(module)
-            tables += [table.values() for table in owned]
+            tables += vars(module), own_modules(module), own_parameters(module), own_buffers(module)
             tables += [value for value in vars(module).values() if type(value) is list]
-        self._contents = _Contents(tables)
+        self._contents = Contents(tables)
         owned_tensors = (x for m in modules for x in (*own_parameters(m).values(), *own_buffers(m).values()))
         self.tensors = {id(x): x for x in owned_tensors if x is not None}
         self.is_useless = False
@@ -96,8 +83,7 @@ class KnownBlock:
         self.bookmarks: dict[Hashable, Bookmark | None] = {}
 
     def is_current(self) -> bool:
-        has_same_code = not any(self._hooks) and self._premises.is_current()
-        return has_same_code and (self._is_private or self._is_unchanged())
+        return self._code.is_current() and (self._is_private or self._is_unchanged())
 
     def _is_unchanged(self) -> bool:
         return self._contents.is_current() and [*map(type, self._modules)] == self._kinds
@@ -122,7 +108,7 @@ class KnownCode:
         """By the identities of the layers: the block, or the number of calls until the next look at it."""
         self._samples: dict[Any, weakref.ref[nn.Module]] = {}
         self._kinds: dict[type, bool] = {}
-        self._classes, self._cat = _Contents([vars(F).values()]), torch.cat
+        self._classes, self._cat = Contents([vars(F)]), torch.cat
 
     def check_classes(self) -> None:
         """Forget every block if one of their classes, or a function that they call, has been replaced."""
@@ -154,7 +140,7 @@ class KnownCode:
         """One for each module that needs it, or None unless all are known."""
         if kinds := {kind for module in modules for kind in type(module).__mro__[:-1]} - self._kinds.keys():
             self._kinds |= {kind: _is_plain_class(kind) for kind in kinds}
-            self._classes = _Contents([vars(owner).values() for owner in (F, *self._kinds)])
+            self._classes = Contents([vars(F), *(vars(kind).values() for kind in self._kinds)])
         proofs = []
         for module in modules:
             is_plain = all(self._kinds[kind] for kind in type(module).__mro__[:-1])
