@@ -8,11 +8,12 @@ from unittest import mock
 import torch
 
 import yolo_kernels as yk
+from tests.support.programs import write_data_set
 from tests.support.tensors import random_targets
 from yolo_kernels.bench import upstream
 
 _EXAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
-_ABOUT_INFERENCE = {"detection.md"}
+_ABOUT_INFERENCE = {"deploy.md"}
 
 
 def examples_of(page):
@@ -56,6 +57,7 @@ def run_page(page, data, folder):
         "photos/a.jpg": photo,
     }.items():
         (folder / name).symlink_to(target)
+    write_data_set(folder)
     variables, examples = _variables(page), examples_of(page)
     with mock.patch("torch.hub.load", _from_the_installed_upstream):  # the real one downloads
         for example in examples:
