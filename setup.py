@@ -42,7 +42,6 @@ if platform.machine() == "x86_64":
 FUSED_MULTIPLY_ADD = (
     "cpu/aligned_loss/sweeps.cpp",
     "cpu/conv",
-    "cpu/frozen",
     "cpu/gemm",
     "cpu/batch_norm_act.cpp",
     "cpu/loss/head_loss.cpp",

@@ -28,6 +28,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Off the stub, tests/stub_gpu/test_marked.py stands for the tests that need it."""
+    items.sort(key=lambda item: item.path.name != "test_sanitizers.py")  # last, they would leave workers idle
     if not stub_gpu.is_active():
         items[:] = [item for item in items if not item.get_closest_marker("stub_gpu")]
 

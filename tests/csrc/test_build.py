@@ -36,6 +36,10 @@ def test_only_files_whose_results_pick_no_branch_may_fuse():
         "loss/detection_loss",
         "aligned_loss/assignment",
         "threads/run_tasks",
+        "digest",
+        "frozen/head",
+        "frozen/network",
+        "warp/warp",
     )
     assert unfused == {f"cpu/{name}.cpp" for name in names}
 

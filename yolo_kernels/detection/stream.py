@@ -4,6 +4,7 @@ A thread decodes every frame as it arrives, since each depends on those before i
 only the latest, so a detector that is slower than the camera skips frames and never falls behind.
 """
 
+import atexit
 import errno
 import threading
 import time
@@ -67,6 +68,8 @@ class Stream(Video):
             self._is_closed = True
             self._changed.notify_all()
         self._reader.join(_CLOSING_SECONDS)
+        if self._reader.is_alive():  # a read that returns after Python has shut down crashes the process
+            atexit.register(self._reader.join, 2 * TIMEOUT)
 
     def _read(self, address: Address) -> None:
         try:

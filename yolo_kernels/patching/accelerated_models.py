@@ -14,6 +14,8 @@ from ..capture.recorder import Recorder, is_plain
 from ..capture.work import Summary
 from ..capture.wrapping import Function, wrap
 from ..families.verdicts import tell
+from ..kernels.loading import REFERENCE
+from ..runtime.dispatch import override
 from .explanation import obstacle
 from .switching import patch
 
@@ -54,7 +56,7 @@ def _report(model: nn.Module, recording: Recorder) -> None:
 
 def _patch_first(forward: Function, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = entry.first_tensor(args or tuple(kwargs.values()))
-    if not (isinstance(x, Tensor) and is_plain(x)) or _is_probe():
+    if not (isinstance(x, Tensor) and is_plain(x)) or _is_probe() or override() is REFERENCE:
         return forward(model, *args, **kwargs)
     _seen[patch(model)] = -1
     if reason := obstacle(model, x):

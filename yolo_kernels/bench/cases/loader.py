@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import importlib
+import io
 import itertools
 import os
 import random
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ...files import writing
 from ...models.hyperparameters import DEFAULT_HYPERPARAMETERS
 from .. import upstream
 from ..case import Case, Contest, Run, Setup
@@ -65,14 +66,18 @@ def _data_set(side: int, count: int) -> tempfile.TemporaryDirectory[str]:
     for index in range(count):
         if index < 3:
             size = side, side * 3 // 4
-            _photo(*(size if index else size[::-1]), generator).save(images / f"{index}.jpg", quality=85)
+            with writing(images / f"{index}.jpg") as file:
+                _photo(*(size if index else size[::-1]), generator).save(file, "JPEG", quality=85)
         else:
-            shutil.copy(images / f"{index % 3}.jpg", images / f"{index}.jpg")
+            with writing(images / f"{index}.jpg") as file:
+                file.write((images / f"{index % 3}.jpg").read_bytes())
         rows = np.c_[
             np.zeros(_BOXES), generator.uniform((0.2, 0.2, 0.03, 0.03), (0.8, 0.8, 0.4, 0.4), (_BOXES, 4))
         ]
-        np.savetxt(labels / f"{index}.txt", rows, "%.4g")
-    Path(directory.name, "data.yaml").write_text("train: images\nnc: 1\n")
+        with writing(labels / f"{index}.txt") as file:
+            np.savetxt(file, rows, "%.4g")
+    with writing(Path(directory.name, "data.yaml"), "w") as file:
+        file.write("train: images\nnc: 1\n")
     return directory
 
 
@@ -95,7 +100,7 @@ def _contest(setup: Setup, augmentation: str, source: str) -> Contest:
     folder = Path(_data_set(_PHOTO_SIDE if is_large else _COCO_SIDE, count).name)
     settings: dict[str, Any] = {"size": setup.size, "batch_size": setup.batch, "hyp": hyp, "cache": cache}
     with (
-        open(os.devnull, "w") as nowhere,
+        io.StringIO() as nowhere,
         contextlib.redirect_stdout(nowhere),
         contextlib.redirect_stderr(nowhere),
     ):
