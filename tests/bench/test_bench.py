@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks import sweep
+from tests.support.backends import skip_unless_triton_is_checked
 from tests.support.emulation import ROOT
 from yolo_kernels.bench import cases, measuring, memory, record, report, suites, timing
 from yolo_kernels.bench.case import Case, Contest, Setup
@@ -29,6 +30,7 @@ def test_every_case_agrees_with_its_peers(op, dtype):
 
 
 def test_the_host_case_needs_neither_a_gpu_nor_tritons_interpreter():
+    skip_unless_triton_is_checked()
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "yolo_kernels", "bench", "--op", "host", *TINY]
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -86,7 +86,7 @@ def head_loss(
 
 def _check(head: _Head, anchors: Tensor) -> None:
     features, weights, biases = head
-    for name, tensors in zip(head._fields, head, strict=True):
+    for name, tensors in zip(("features", "weights", "biases"), head, strict=True):
         if not isinstance(tensors, (list, tuple)):
             raise ArgumentTypeError(
                 f"{name} must be a list of each level's tensor, not {type(tensors).__name__}"

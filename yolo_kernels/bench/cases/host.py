@@ -13,9 +13,17 @@ from torch import nn
 
 from ... import models, patch
 from ...kernels import loading
+from ...kernels.compiler.release import is_checked
 from ...plan.replay import PLAIN_RUNS
 from ...runtime import dispatch
 from ..case import Case, Contest, Run, Setup
+
+_STUBBED = "Triton, stubbed"
+
+
+def _variants() -> tuple[str, ...]:
+    """A Triton that we have not checked is launched through its own Python, which cannot be stubbed."""
+    return ("C++", _STUBBED) if loading.triton().kernels and is_checked() else ("C++",)
 
 
 def _contest() -> Contest:
@@ -29,8 +37,8 @@ def _contest() -> Contest:
         return lambda: torch.autograd.grad(block(x), inputs, incoming)
 
     ours, triton = {"C++": run(fused)}, loading.triton()
-    if triton.kernels:
-        ours["Triton, stubbed"] = stubbed = dispatch.use(triton)(run(fused))
+    if _STUBBED in _variants():
+        ours[_STUBBED] = stubbed = dispatch.use(triton)(run(fused))
         with mock.patch("yolo_kernels.kernels.triton.launch.Launch._load", return_value=lambda *_: None):
             for _ in range(PLAIN_RUNS + 1):
                 stubbed()  # the launches, and any replay of them, remember what they loaded
@@ -38,4 +46,4 @@ def _contest() -> Contest:
 
 
 def block(_: Setup) -> Iterator[Case]:
-    yield Case("host", "one CBS block", _contest, ("C++", "Triton, stubbed"))
+    yield Case("host", "one CBS block", _contest, _variants())
