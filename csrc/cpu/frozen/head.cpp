@@ -23,12 +23,10 @@ void apply(const Linear& linear, const Tensor& features, const Tensor& out) {
            {{out, {{}, linear.bias}}});
 }
 
-// A caller who also gets the logits may decode them, and must find the same bits. Others get a leaner
-// formula.
-void take_sigmoids(float* values, int64_t count, bool as_in_decode = false) {
+// The decode op's own formula, so that decoding the logits gives the same bits.
+void take_sigmoids(float* values, int64_t count) {
   for_each_vector(0, count, [&](int64_t i, int lanes) YK_LAMBDA {
-    const Vector z = load(values + i, lanes);
-    store(values + i, as_in_decode ? sigmoid(z) : 1.0f / sigmoid_denominator(z), lanes);
+    store(values + i, sigmoid(load(values + i, lanes)), lanes);
   });
 }
 
@@ -80,7 +78,7 @@ void predict_rows(const Predictions& layout, int index, const FrozenLevel& head,
       x[lane] = cell(first + lane) % level.width, y[lane] = cell(first + lane) / level.width;
     Box<Vector> box;
     for (int i = 0; i < 4; ++i) box.at[i] = load_strided(rows + i, channels, count);
-    take_sigmoids(rows, count * channels, bool(head.logits));
+    take_sigmoids(rows, count * channels);
     box = layout.in_pixels(box, index, task.anchor, x, y);
     for (int i = 0; i < 4; ++i) store_strided(rows + i, channels, box.at[i], count);
   });
