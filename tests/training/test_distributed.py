@@ -23,7 +23,8 @@ def run_two_ranks(arguments):
     with socket.socket() as probe:
         if probe.connect_ex((host, port)):
             pytest.skip("the loopback interface is down")
-    store = torch.distributed.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+    listening = {"master_listen_fd": listener.detach(), "use_libuv": False}  # torch 2.6's libuv takes none
+    store = torch.distributed.TCPStore(host, port, is_master=True, **listening)
     environment = {
         "MASTER_ADDR": host,
         "MASTER_PORT": str(store.port),

@@ -76,7 +76,7 @@ def test_recompute_keeps_less_and_learns_the_same(flags, tmp_path, monkeypatch):
     def kept_bytes(*more):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
-            train.main(flags("--amp", "bf16", *more))  # in float32, a CPU recomputes by default
+            train.main(flags("--amp", "fp16", *more))  # in the other dtypes, a CPU recomputes by default
         return sum(sizes)
 
     assert kept_bytes("--recompute") < kept_bytes()

@@ -252,7 +252,7 @@ def _resolved(argument: Any) -> Any:
 def _probe(layers: nn.Sequential, rows: list[_Row], config: Config) -> list[Tensor]:
     """Return each layer's output for a batch of no images, which checks every shape and computes nothing."""
     # On the meta device an image costs nothing, and upsampling rejects an empty batch.
-    batch = 1 if torch.get_default_device().type == "meta" else 0
+    batch = 1 if torch.empty(0).is_meta else 0
     images = torch.empty(batch, config["ch"], PROBE_SIDE, PROBE_SIDE)
     outputs: list[Tensor] = []
     layers.eval()
