@@ -101,7 +101,7 @@ def test_a_slow_detector_skips_to_the_latest_frame():
         if not has_begun.is_set():
             has_begun.set()
             for thread in threading.enumerate():
-                if "_read" in thread.name:
+                if thread.name.endswith("(_read)"):  # Inductor keeps a `_read_thread` for good
                     thread.join()
 
     with serving(send) as url:
