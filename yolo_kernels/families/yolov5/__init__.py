@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from ...capture.wrapping import original
 from ..swapping import running
 from . import head, versions
 from .recognition import has_known_loop, head_traits, loop_of
@@ -16,5 +17,5 @@ def is_stateless(module: nn.Module) -> bool:
     if versions.BLOCK.match(running(module, "forward")):
         # Upstream's Segment calls the `Detect.forward` that it has stored.
         stored = vars(module).get("detect")
-        return stored is None or bool(versions.HEAD.match(stored, running(module, "_make_grid")))
+        return stored is None or bool(versions.HEAD.match(original(stored), running(module, "_make_grid")))
     return bool(head_traits(module))
