@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 _COMPARISONS = "IS_OP", "COMPARE_OP", "CONTAINS_OP"
-_ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD"
+ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD"
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 
@@ -42,7 +42,7 @@ def class_reads(code: CodeType) -> frozenset[int]:
     return frozenset(
         step.offset
         for index, step in enumerate(steps)
-        if index in calls or step.opname in (*_ATTRIBUTE_READS, "MATCH_CLASS")
+        if index in calls or step.opname in (*ATTRIBUTE_READS, "MATCH_CLASS")
     )
 
 
@@ -64,7 +64,7 @@ def _is_compared_with_other_class(following: Sequence[dis.Instruction], names: M
 def _is_for_a_message(following: Sequence[dis.Instruction]) -> bool:
     """Whether the steps after `type(x)` read its name, format it, or end in `raise`."""
     ends = (s for s in following if s.opcode in _JUMPS or s.opname.startswith(("RAISE", "RETURN", "STORE")))
-    is_text = following[0].opname.startswith(("FORMAT", "CONVERT_VALUE", *_ATTRIBUTE_READS))
+    is_text = following[0].opname.startswith(("FORMAT", "CONVERT_VALUE", *ATTRIBUTE_READS))
     return is_text or next(ends, following[-1]).opname.startswith("RAISE")
 
 

@@ -39,14 +39,6 @@ def _forms(tensors: Iterable[Tensor]) -> list[Any]:
     return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors]
 
 
-def _is_exposed(tensor: Tensor) -> bool:
-    """Whether its memory may be read or written without PyTorch, as a NumPy array's can be.
-
-    PyTorch forbids resizing the memory that it lends to NumPy, and that which it borrows from anyone.
-    """
-    return not tensor.untyped_storage().resizable()
-
-
 class Place(NamedTuple):
     """A tape's node, and a tensor that is about to be read there."""
 
@@ -81,7 +73,7 @@ class Tape:
         self.values: Values = {}
         """The ordinary tensors that the operators read, by slot."""
         self.is_exposed = False
-        """Whether the operators use exposed memory. They must then run before any more of the user's code."""
+        """Whether the operators use shared memory. They must then run before any more of the user's code."""
         self.is_in_known_code = False
         self._specs: list[Spec] = []
         self._slot_by_id: dict[int, Slot] = {}
@@ -166,10 +158,18 @@ class Tape:
                 view.pending.view = View(args[0], offset)
         return result if node.container is None else node.container(results)
 
+    def _is_shared(self, tensor: Tensor) -> bool:
+        """Whether other code may read or write its memory without PyTorch, as through a NumPy array.
+
+        PyTorch forbids resizing the memory that it lends to NumPy, and that which it borrows from anyone.
+        """
+        is_fixed = type(tensor) is not Deferred and not tensor.untyped_storage().resizable()
+        return is_fixed and not self._session.owns(tensor)
+
     def _guard(self, new: Sequence[Any], kind: Kind) -> None:
         """Keep a later write through NumPy, say, from reaching an operator that has been called already."""
         for slot, tensor in enumerate(new, len(self._specs)):
-            if type(tensor) is Deferred or not _is_exposed(tensor) or self._session.owns(tensor):
+            if not self._is_shared(tensor):
                 continue
             if self.is_in_known_code or type(kind) is Known or (type(kind) is Norm and kind.training):
                 self.is_exposed = True  # a copy would be slower, or would not be updated
@@ -229,10 +229,9 @@ class Tape:
             return None
         new: list[Any] = []
         self._encode((x,), new, [])
-        tensors = [tensor for tensor in new if type(tensor) is not Deferred]
         if self._device.type == "cpu":
-            tensors += bookmark.weights.values()
-        self.is_exposed |= any(_is_exposed(tensor) and not self._session.owns(tensor) for tensor in tensors)
+            new += bookmark.weights.values()
+        self.is_exposed |= any(map(self._is_shared, new))
         self.node = bookmark.node
         self._specs += bookmark.specs
         self.values |= bookmark.weights

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..capture.bytecode import ATTRIBUTE_READS
 from ..capture.rules import RULES
 from ..capture.torch_patches import is_torchs
 from ..capture.wrapping import forward_of, original
@@ -27,7 +28,6 @@ _FORBIDDEN_STEPS = (
     *"STORE_ATTR STORE_GLOBAL STORE_NAME DELETE_ATTR DELETE_GLOBAL IMPORT SETUP PUSH_EXC_INFO BEFORE".split(),
     *"LOAD_SPECIAL LOAD_SUPER LOAD_NAME LOAD_BUILD_CLASS MATCH_CLASS".split(),
 )
-_ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD"
 _BUILTINS = (
     *(abs, all, any, bool, divmod, enumerate, float, int, isinstance, len, list, max, min, range, reversed),
     *(
@@ -70,7 +70,7 @@ def _chains_in(code: CodeType, own: str | None) -> Iterator[_Chain | None]:
     ]
     chain = _Chain(None, ())
     for step in steps:
-        if step.opname in _ATTRIBUTE_READS and not step.is_jump_target:
+        if step.opname in ATTRIBUTE_READS and not step.is_jump_target:
             chain = chain._replace(names=(*chain.names, step.argval))
             continue
         yield chain
@@ -82,7 +82,7 @@ def _chains_in(code: CodeType, own: str | None) -> Iterator[_Chain | None]:
         elif step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and variables[-1] == own:
             chain = _Chain("self", ())
         else:
-            chain = _Chain(None, (step.argval,) if step.opname in _ATTRIBUTE_READS else ())
+            chain = _Chain(None, (step.argval,) if step.opname in ATTRIBUTE_READS else ())
     for inner in code.co_consts:
         if isinstance(inner, CodeType):  # a comprehension or a lambda
             yield from _chains_in(inner, own if own in inner.co_freevars else None)
