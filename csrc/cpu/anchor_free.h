@@ -3,6 +3,7 @@
 
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
+#include "cpu/shuffles.h"
 #include "kernels.h"
 
 namespace yk::YK_ISA {

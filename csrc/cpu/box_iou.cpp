@@ -1,5 +1,6 @@
 // One pair of boxes per lane. Four registers of consecutive boxes are transposed into one per coordinate.
 #include "cpu/parallel.h"
+#include "cpu/shuffles.h"
 #include "cpu/vector.h"
 #include "kernels.h"
 

@@ -3,6 +3,7 @@
 // one run of full registers, and then overwrites the boxes, with one cell per lane.
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
+#include "cpu/shuffles.h"
 #include "cpu/vector.h"
 #include "kernels.h"
 

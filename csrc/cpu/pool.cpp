@@ -11,6 +11,7 @@
 #include "cpu/layout.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
+#include "cpu/shuffles.h"
 #include "cpu/vector.h"
 #include "kernels.h"
 

@@ -222,41 +222,6 @@ YK_INLINE void store(Element* to, Vector values, int count = kLanes) {
   }
 }
 
-// Whether this processor has AVX-512's dot products of bfloat16 and of int16 pairs. They are written as
-// assembly, so that no file has to be compiled once more for them. Ask this before any of them runs.
-YK_INLINE bool has_pair_products() {
-#ifdef __AVX512F__
-  return __builtin_cpu_supports("avx512bf16");  // every processor with it has VNNI too
-#else
-  return false;
-#endif
-}
-
-#ifdef __AVX512F__
-// Each lane of the sums gains the dot product of the two pairs in that lane.
-YK_INLINE Vector add_bfloat16_products(Vector sums, Ints first, Ints second) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(first), "v"(second));
-  return sums;
-}
-YK_INLINE Ints add_int16_products(Ints sums, Ints first, Ints second) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(first), "v"(second));
-  return sums;
-}
-#endif
-
-// `store` for a convolution's maps. It may flush subnormal bfloat16s to zero, as their dot product does.
-template <class Element>
-YK_INLINE void store_map(Element* to, Vector values, int count = kLanes) {
-#ifdef __AVX512F__
-  if (std::is_same_v<Element, BFloat16> && __builtin_expect(has_pair_products(), true)) {
-    Shorts rounded;
-    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(values));  // volatile keeps it behind the test
-    return store_lanes(to, rounded, count);
-  }
-#endif
-  store(to, values, count);
-}
-
 // Writes a whole, aligned register past the caches. Other threads see it only after `finish_streaming`.
 template <class Element>
 YK_INLINE void stream(Element* to, Vector values) {
@@ -330,94 +295,6 @@ template <int Largest, class Body>
 YK_INLINE void with_constant(int count, Body body) {
   if (count == Largest) return body(std::integral_constant<int, Largest>{});
   if constexpr (Largest > 1) with_constant<Largest - 1>(count, body);
-}
-
-// The chosen lanes of two registers side by side.
-template <int... Lane, class Register>
-YK_INLINE Register shuffle(Register a, Register b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Lane...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){Lane...});
-#endif
-}
-
-// a[First], b[First], a[First + 1], b[First + 1], ...
-template <int First, class Register, int... Lane>
-YK_INLINE Register interleave(Register a, Register b, std::integer_sequence<int, Lane...>) {
-  return shuffle<(First + Lane / 2 + Lane % 2 * int(sizeof...(Lane)))...>(a, b);
-}
-
-// Register `Part` of a[0], b[0], c[0], a[1], b[1], c[1], ...
-template <int Part, int... Lane>
-YK_INLINE Vector interleave(Vector a, Vector b, Vector c, std::integer_sequence<int, Lane...>) {
-  constexpr int kFirst = Part * kLanes;
-  const Vector two = shuffle<((kFirst + Lane) / 3 + (kFirst + Lane) % 3 % 2 * kLanes)...>(a, b);
-  return shuffle<((kFirst + Lane) % 3 < 2 ? Lane : kLanes + (kFirst + Lane) / 3)...>(two, c);
-}
-
-// The low 16 bits of each lane of `a`, and then those of `b`.
-template <int... Half>
-YK_INLINE Ints low_halves(Ints a, Ints b, std::integer_sequence<int, Half...>) {
-  using Halves = int16_t __attribute__((vector_size(sizeof(Ints))));
-  return bit_cast<Ints>(shuffle<(2 * Half)...>(bit_cast<Halves>(a), bit_cast<Halves>(b)));
-}
-YK_INLINE Ints low_halves(Ints a, Ints b) {
-  return low_halves(a, b, std::make_integer_sequence<int, 2 * kLanes>{});
-}
-
-// Gives every lane the combination of all the lanes.
-template <class Register, class Combine>
-YK_INLINE Register across_lanes(Register lanes, Combine combine) {
-  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
-#pragma GCC unroll 4
-  for (int width = 1; width < kLanes; width *= 2)
-    lanes = combine(interleave<0>(lanes, lanes, kAll), interleave<kLanes / 2>(lanes, lanes, kAll));
-  return lanes;
-}
-
-// Reads the registers as one row-major matrix of `Rows` rows and transposes it, by log2(Rows) riffles.
-template <int Rows, int Registers>
-YK_INLINE void transpose(Vector (&matrix)[Registers]) {
-  if constexpr (Rows > 1) {
-    constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
-    Vector riffled[Registers];
-#pragma GCC unroll 16
-    for (int i = 0; i < Registers / 2; ++i) {
-      riffled[2 * i] = interleave<0>(matrix[i], matrix[i + Registers / 2], kAll);
-      riffled[2 * i + 1] = interleave<kLanes / 2>(matrix[i], matrix[i + Registers / 2], kAll);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < Registers; ++i) matrix[i] = riffled[i];
-    transpose<Rows / 2>(matrix);
-  }
-}
-
-// to[i * to_step] gets from[lane * lane_step + i] in each lane, for i < count.
-template <class Element>
-YK_INLINE void read_transposed(const Element* from, int64_t lane_step, int lanes, int count, Vector* to,
-                               int64_t to_step) {
-  Vector square[kLanes];
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane)
-    square[lane] = lane < lanes ? load(from + lane * lane_step, count) : Vector{};
-  transpose<kLanes>(square);
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i < count) to[i * to_step] = square[i];
-  }
-}
-
-// to[lane * lane_step + i] gets each lane of from[i], for i < count.
-YK_INLINE void write_transposed(float* to, int64_t lane_step, int lanes, int count, const Vector* from) {
-  Vector square[kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) square[i] = i < count ? from[i] : Vector{};
-  transpose<kLanes>(square);
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < lanes) store(to + lane * lane_step, square[lane], count);
-  }
 }
 
 }  // namespace yk::YK_ISA

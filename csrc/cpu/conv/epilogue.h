@@ -4,6 +4,7 @@
 #include "cpu/affine.h"
 #include "cpu/gemm/micro_kernel.h"
 #include "cpu/layout.h"
+#include "cpu/pair_products.h"
 #include "cpu/parallel.h"
 #include "kernels.h"
 

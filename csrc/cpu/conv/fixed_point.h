@@ -14,6 +14,7 @@
 #include <cmath>
 #include <functional>
 
+#include "cpu/shuffles.h"
 #include "cpu/vector.h"
 
 namespace yk::YK_ISA {

@@ -5,6 +5,7 @@
 #include "cpu/conv/fixed_point.h"
 #include "cpu/conv/tasks.h"
 #include "cpu/conv/winograd.h"
+#include "cpu/shuffles.h"
 
 namespace yk::YK_ISA {
 namespace {

@@ -6,6 +6,8 @@
 #include "cpu/affine.h"
 #include "cpu/gemm/micro_kernel.h"
 #include "cpu/layout.h"
+#include "cpu/pair_products.h"
+#include "cpu/shuffles.h"
 
 namespace yk::YK_ISA {
 

@@ -8,6 +8,7 @@
 #include "cpu/conv/fixed_point.h"
 #include "cpu/conv/statistics.h"
 #include "cpu/gemm/gemm.h"
+#include "cpu/shuffles.h"
 
 namespace yk::YK_ISA {
 namespace {

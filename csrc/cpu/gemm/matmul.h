@@ -4,6 +4,7 @@
 
 #include "cpu/gemm/gemm.h"
 #include "cpu/parallel.h"
+#include "cpu/shuffles.h"
 
 namespace yk::YK_ISA {
 

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "convolution.h"
+#include "cpu/pair_products.h"
 #include "cpu/vector.h"
 
 namespace yk::YK_ISA {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/memory.h"
+#include "cpu/shuffles.h"
 #include "cpu/vector.h"
 #include "math/head_loss.h"
 

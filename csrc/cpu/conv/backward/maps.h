@@ -3,6 +3,7 @@
 
 #include "cpu/channel_sweep.h"
 #include "cpu/conv/tiling.h"
+#include "cpu/pair_products.h"
 
 namespace yk::YK_ISA {
 

@@ -1,4 +1,5 @@
 #include "cpu/conv/backward/transforms.h"
+#include "cpu/shuffles.h"
 
 #include <stdexcept>
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/conv/backward/partition.h"
+#include "cpu/pair_products.h"
 
 namespace yk::YK_ISA {
 
