@@ -125,8 +125,10 @@ def test_a_trace_holds_for_other_sizes(model, images):
     assert_same_outputs(torch.jit.trace(model, images), model, torch.rand(1, 3, 32, 16))
 
 
-def test_compiles_as_one_graph(model, images):
-    assert_same_outputs(torch.compile(model, backend="eager", fullgraph=True), model, images)
+def test_compiles_as_one_graph_after_another_model(model, images):
+    torch.compiler.reset()
+    for own in (settled(models.build(small_config(ROWS["C3"])), images), model):
+        assert_same_outputs(torch.compile(own, backend="eager", fullgraph=True), own, images)
 
 
 @pytest.mark.parametrize("name", ["yolov5n", "yolov5n6"])

@@ -67,7 +67,8 @@ class DetectionModel(nn.Module):
         for layer in self.model:
             # The latest output is at hand whether or not it was saved.
             x = layer(select(layer.f, [*saved[:-1], x]))
-            saved.append(x if layer.i in self.save else None)
+            # Under torch 2.6's Dynamo, `in` is wrong once another model has been compiled.
+            saved.append(x if any(index == layer.i for index in self.save) else None)
         return x
 
     def fuse(self) -> "DetectionModel":
