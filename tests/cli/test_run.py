@@ -41,6 +41,11 @@ def test_exit_status(tmp_path, source, status):
     assert both_ways(tmp_path, source, "scripts/tool.py").returncode == status
 
 
+def test_the_script_is_the_outermost_frame(tmp_path):
+    source = "import inspect\nprint((lambda: [info[1:4] for info in inspect.stack()])())"
+    assert both_ways(tmp_path, source, "scripts/tool.py").stdout.count("scripts/tool.py") == 2
+
+
 def test_data_loader_workers(tmp_path):
     source = """
 import torch

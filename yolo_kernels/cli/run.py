@@ -1,13 +1,15 @@
 """Run a script of upstream YOLOv5 or of the `ultralytics` package, unedited, on the fused ops."""
 
 import argparse
+import inspect
+import itertools
 import os
 import runpy
 import sys
 import sysconfig
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from ..import_hook import accelerate
 
@@ -20,6 +22,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs=argparse.PARSER,
         help="a script, or an installed Python command such as `yolo`, and its own arguments",
     )
+
+
+def _hide_launcher() -> None:
+    """Ends `inspect.stack()` where it would under `python`.
+
+    Upstream installs its `cv2.imread`, which opens any file name, only if the outermost frame is its own.
+    """
+    outer_frames, launcher = inspect.getouterframes, sys._getframe(1)
+
+    def within_script(frame: FrameType, context: int = 1) -> list[inspect.FrameInfo]:
+        return [*itertools.takewhile(lambda info: info.frame is not launcher, outer_frames(frame, context))]
+
+    inspect.getouterframes = within_script
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(target))
     accelerate()
+    _hide_launcher()
     if command is not None:
         sys.exit(command.load()())
     if arguments.is_module:
