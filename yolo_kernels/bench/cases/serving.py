@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +13,19 @@ import torch.nn.functional as F
 from ... import freeze, patch
 from .. import upstream
 from ..case import Case, Contest, Setup, shape_label, tolerance_for
+from ..runtimes import Runtime, all_runtimes
 from ..workload import skeleton
 from .detection import weighted_sums
 from .frozen import SETTLING_SECONDS, enliven
 
 _FRAME = 720, 1280
+
+
+def _around(hub: Any, runtime: Runtime) -> Any:
+    """A copy of an AutoShape with a runtime in place of its network, as it loads an exported model."""
+    hub = copy.deepcopy(hub)
+    hub.model.forward = lambda images, **_: (runtime(images),)
+    return hub
 
 
 def _autoshape_contest(setup: Setup, count: int) -> Contest:
@@ -34,23 +43,29 @@ def _autoshape_contest(setup: Setup, count: int) -> Contest:
     stand_in = freeze(hub, None if is_float32 else setup.dtype)
     detector, pictures = Detector(stand_in, size=setup.size), [*frames.numpy()]
 
-    def stock() -> Any:
+    found = all_runtimes(hub.model, torch.rand(count, 3, height, setup.size, device=setup.device), int8=False)
+    hubs = {"AutoShape": hub} | {
+        f"AutoShape on {name}": _around(hub, run) for name, run in found.defaults.items()
+    }
+
+    def stock(hub: Any) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # of its own autocast
             return hub(pictures, setup.size).xyxy
 
     return Contest(
         ours={"": lambda: stand_in(pictures, setup.size).xyxy},
-        peers={"AutoShape": stock},
-        beside={"Detector": lambda: [found.boxes.to(setup.device) for found in detector(pictures)]},
+        peers={name: functools.partial(stock, own) for name, own in hubs.items()},
+        beside={"Detector": lambda: [own.boxes.to(setup.device) for own in detector(pictures)]},
         tolerance=0.1 if is_float32 else None,
+        approximate={f"AutoShape on {name}": math.inf for name in found.rounding},
         comparable=weighted_sums,
         settling_seconds=SETTLING_SECONDS,
     )
 
 
 def autoshape(setup: Setup) -> Iterator[Case]:
-    """From 720p frames to `Detections`: AutoShape as `torch.hub` builds it, against `freeze` of it."""
+    """From 720p frames to `Detections`: `freeze` of AutoShape, against AutoShape on PyTorch and each runtime."""
     if upstream.is_installed() and not getattr(skeleton(setup.model).head, "classic", False):
         for count in dict.fromkeys((1, setup.batch)):
             label = f"{setup.model}, {count} x 720p at {setup.size} px"
