@@ -251,6 +251,45 @@ def test_code_that_compares_types_and_what_follows_it(test):
     assert yk.explain(assert_like_stock(Between(code), calls=3), torch.rand(2, 8, 6, 7)).share > 0.99
 
 
+def doubled_if_tensor(x):
+    return x * 2 if type(x) is torch.Tensor else x + 1
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return x * 2 if type(x) is torch.Tensor else x + 1
+
+    def each(self, x):
+        return [own * 2 if type(own) is torch.Tensor else own + 1 for own in [x]].pop()
+
+
+class LateMethod(Doubling):
+    def forward(self, x):
+        return self.each(x) if self.is_late else x
+
+
+@pytest.mark.parametrize(
+    ("code", "part"),
+    [
+        (lambda self, x: doubled_if_tensor(x) if self.part.is_late else x, nn.Identity()),
+        (lambda self, x: self.steps[0](x) if self.part.is_late else x, nn.Identity()),
+        (lambda self, x: self.part(x) if self.part.is_late else x, Doubling()),
+        (lambda self, x: self.part(x), LateMethod()),
+    ],
+    ids=["function", "attribute", "submodule", "method"],
+)
+def test_a_type_test_that_only_a_later_call_reaches(code, part):
+    model = Between(code)
+    model.part, model.steps, part.is_late = part, [doubled_if_tensor], False
+    assert_like_stock(model, calls=3, change=lambda own: setattr(own.part, "is_late", True))
+
+
+def test_a_type_test_in_a_module_that_is_put_in_later():
+    model = Between(lambda self, x: self.part(x))
+    model.part = nn.Identity()
+    assert_like_stock(model, calls=3, change=lambda own: setattr(own, "part", Doubling()))
+
+
 def test_under_a_profiler():
     with cProfile.Profile() as profile:
         assert_like_stock(

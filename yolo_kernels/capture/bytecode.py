@@ -1,10 +1,12 @@
 """What a function's bytecode says of how it asks for a tensor's type."""
 
+import builtins
 import dis
 import functools
+import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +14,7 @@ from torch import Tensor
 _COMPARISONS = "IS_OP", "COMPARE_OP", "CONTAINS_OP"
 ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD"
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
+_TYPE_BLIND = frozenset({"torch", "yolo_kernels", *sys.stdlib_module_names})
 
 
 def _calls_of(name: str, steps: Sequence[dis.Instruction]) -> Iterator[int | None]:
@@ -71,14 +74,23 @@ def _is_for_a_message(following: Sequence[dis.Instruction]) -> bool:
 @functools.lru_cache(1024)
 def _uses_of_type(code: CodeType) -> list[Sequence[dis.Instruction]]:
     """The steps that follow each `type(x)`, unless it is for a message. There are none if it is unclear."""
-    steps = list(dis.get_instructions(code)) if "type" in code.co_names else []
+    steps = list(dis.get_instructions(code))
     uses = ([] if index is None else steps[index + 1 :] for index in _calls_of("type", steps))
     return [following for following in uses if not (following and _is_for_a_message(following))]
 
 
-def may_tell_tensor_types(frame: FrameType) -> bool:
-    """Whether its code has the likes of `type(x) is Tensor`, `type(a) == type(b)` or `table[type(x)]`."""
-    names = ChainMap(frame.f_globals, frame.f_builtins)
-    return not all(
-        _is_compared_with_other_class(following, names) for following in _uses_of_type(frame.f_code)
-    )
+def package_of(scope: dict[str, Any]) -> str:
+    return str(scope.get("__name__")).partition(".")[0]
+
+
+def is_type_blind(scope: dict[str, Any]) -> bool:
+    """Whether these globals are those of a package to which any tensor is the same."""
+    return package_of(scope) in _TYPE_BLIND
+
+
+def may_tell_tensor_types(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Whether it has the likes of `type(x) is Tensor`, `type(a) == type(b)` or `table[type(x)]`."""
+    if "type" not in code.co_names or is_type_blind(scope):
+        return False
+    names = ChainMap(scope, vars(builtins))
+    return not all(_is_compared_with_other_class(following, names) for following in _uses_of_type(code))

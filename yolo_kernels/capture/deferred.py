@@ -14,27 +14,22 @@ from ..runtime import torch_compat as compat
 from .bytecode import class_reads
 from .spec import Spec
 
-_GETTERS = (
-    "shape ndim dtype device layout is_cuda is_cpu is_meta is_sparse is_quantized is_nested requires_grad"
-)
-_METHODS = "dim size numel nelement stride is_contiguous is_floating_point element_size get_device __len__"
 
-METADATA = frozenset(
-    {
-        *(getattr(Tensor, name).__get__ for name in _GETTERS.split()),
-        *(getattr(Tensor, name) for name in _METHODS.split()),
-        *(torch.numel, torch.is_floating_point),
-    }
-)
-"""The functions that a deferred tensor answers by itself."""
+def _tensor_functions(names: str) -> frozenset[Any]:
+    """Methods and properties, as `__torch_function__` gets them."""
+    members = (getattr(Tensor, name) for name in names.split())
+    return frozenset(member if callable(member) else member.__get__ for member in members)
 
-SIZE_QUERIES = frozenset(
-    {
-        *(Tensor.shape.__get__, torch.numel),  # type: ignore[attr-defined]
-        *(getattr(Tensor, name) for name in "size numel nelement stride is_contiguous __len__".split()),
-    }
+
+SIZE_QUERIES = _tensor_functions("shape size numel nelement stride is_contiguous __len__") | {torch.numel}
+"""The functions whose answers depend on the size or the layout of the model's input."""
+
+METADATA = SIZE_QUERIES.union(
+    _tensor_functions("ndim dim dtype element_size is_floating_point requires_grad device get_device"),
+    _tensor_functions("layout is_cuda is_cpu is_meta is_sparse is_quantized is_nested"),
+    {torch.is_floating_point},
 )
-"""Those whose answers depend on the size or the layout of the model's input."""
+"""All those that a deferred tensor answers by itself."""
 
 
 class Owner(Protocol):

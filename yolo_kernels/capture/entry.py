@@ -96,6 +96,7 @@ def _record(method: Function, module: nn.Module, args: tuple[Any, ...], kwargs: 
         return method(module, *args, **kwargs)
     session = session_of(module)
     session.recompute = module.__dict__.get(RECOMPUTE)
+    session.note_start(module)
     # DataParallel makes new replicas, with their weights at new addresses, for every step.
     may_graph = (
         _options.graphs_training or not torch.is_grad_enabled()

@@ -26,9 +26,6 @@ _HARMLESS = (
     *"_pop_torch_function _push_on_torch_function _set_grad_enabled __enter__ __exit__".split(),
     "__instancecheck__",
 )
-_TYPE_BLIND = frozenset(
-    {"torch", "yolo_kernels", *sys.stdlib_module_names}
-)  # any tensor is the same to these
 _ANNOUNCED_MODULES = ("torch", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 
 
@@ -101,8 +98,7 @@ class NativeCallWatch:
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         notify: Any = self._notify
         if event == "call":
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if not self.type_tester and package not in _TYPE_BLIND and may_tell_tensor_types(frame):
+            if not self.type_tester and may_tell_tensor_types(frame.f_code, frame.f_globals):
                 self.type_tester = frame
                 notify()(None)
         elif event == "return" and frame is self.type_tester:

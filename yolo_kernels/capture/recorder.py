@@ -65,13 +65,19 @@ _interceptor = Interceptor(_before_escape)
 
 
 class Recorder(TorchFunctionMode, TransparentMode):
-    """A context for one call of a model. No deferred tensor outlives it."""
+    """A context for one call of a model. No deferred tensor outlives it.
 
-    def __init__(self, session: Session, device: torch.device, uses_graphs: bool = False) -> None:
+    With `is_known`, all of the call is `known_code`.
+    """
+
+    def __init__(
+        self, session: Session, device: torch.device, uses_graphs: bool, is_known: bool = False
+    ) -> None:
         self.session, self.device, self.uses_graphs = session, device, uses_graphs
         self._device_type = device.type
         self.settings = Settings(*current_settings(device.type))
         self.tape = Tape(self, session, device, session.root(self.settings))
+        self.tape.is_in_known_code = is_known
         self.is_busy = False
         """Whether calls pass through unrecorded, as those of our own code do."""
         self._stop_reason: str | None = None

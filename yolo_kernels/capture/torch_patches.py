@@ -47,7 +47,9 @@ class _Verdict:
 def patched_function() -> str | None:
     """The name of a function that has been replaced, if any has."""
     if _Verdict.contents is None or not _Verdict.contents.is_current():
-        contents = Contents([vars(F), vars(Tensor).values(), vars(torch), vars(native_layers)])
+        contents = Contents(
+            table if type(table) is dict else table.values() for table in _NAMESPACES.values()
+        )
         names = (
             f"{owner}.{name}"
             for owner, namespace in _NAMESPACES.items()

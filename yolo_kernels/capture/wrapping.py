@@ -77,16 +77,22 @@ def wrap(kind: type, name: str, around: Function, is_on: Function = is_switched_
     setattr(kind, name, new)
 
 
-def _scope_of(function: Function) -> dict[str, Any]:
-    """The global and enclosing variables that a function sees."""
-    function, enclosing = inspect.unwrap(function), {}
-    if not isinstance(function, FunctionType):
-        return globals()
+def enclosed(function: FunctionType) -> dict[str, Any]:
+    """The variables of its closure."""
+    variables = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it has not been assigned yet
-            enclosing[name] = cell.cell_contents
-    enclosing.pop("__class__", None)  # `super()` adds it
-    return function.__globals__ | enclosing if enclosing else function.__globals__
+            variables[name] = cell.cell_contents
+    variables.pop("__class__", None)  # `super()` adds it
+    return variables
+
+
+def _scope_of(function: Function) -> dict[str, Any]:
+    """The global and enclosing variables that a function sees."""
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType):
+        return globals()
+    return function.__globals__ | variables if (variables := enclosed(function)) else function.__globals__
 
 
 def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:

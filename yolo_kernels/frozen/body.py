@@ -101,8 +101,8 @@ class Body:
                 trace = None
         if trace is None:
             block, traces = self._block, self._traces
-            with Recorder(self._session, x.device, is_graphable(x)) as recording:
-                recording.tape.is_in_known_code = block is not None
+            self._session.note_start(self._model)
+            with Recorder(self._session, x.device, is_graphable(x), is_known=block is not None) as recording:
                 features = self._features(x)
                 if block is not None and block.may_be_skipped(recording, 0):
                     trace = self._trace(recording, x, features)

@@ -32,6 +32,7 @@ class FrozenSession(Session):
         self._own = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         self._by_stage: dict[PlanStage, _Prepared | None] = {}
         self._by_structure: dict[Any, _Prepared] = {}
+        self.note_start(model)  # a recording may start at any of its modules
 
     def owns(self, tensor: Tensor) -> bool:
         return id(tensor) in self._own
