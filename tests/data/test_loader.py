@@ -244,3 +244,14 @@ def test_the_picture_of_a_batch_has_its_boxes(loader, tmp_path):
     sheet = numpy.asarray(Image.open(tmp_path / "batch.jpg").convert("L"))
     assert sheet.shape[0] > 2 * 320 and sheet.shape[1] > 4 * 320
     assert abs(numpy.flatnonzero(sheet[324 + 200, :160] > 60) - [40, 41, 119, 120]).max() <= 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "ForkProcess"), ("spawn", "SpawnProcess")])
+def test_workers_are_forked_unless_the_program_chose_otherwise(loader, monkeypatch, chosen, expected):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: chosen)
+    earlier, batches = multiprocessing.active_children(), iter(loader(workers=1))
+    next(batches)
+    assert [type(own).__name__ for own in multiprocessing.active_children() if own not in earlier] == [
+        expected
+    ]

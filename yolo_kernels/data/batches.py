@@ -1,7 +1,9 @@
 """Batches for training and for scoring, by number, and the processes that draw them."""
 
 import math
+import multiprocessing
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, Protocol
@@ -99,6 +101,11 @@ class ScoringBatches:
         return self.groups[batch], numpy.array(places)
 
 
+def _start_method() -> str | None:
+    """Python 3.14 no longer forks by default. Each process would then import torch, and copy the cache."""
+    return multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None)
+
+
 def load(
     batches: Batches,
     order: Sequence[int],
@@ -119,6 +126,7 @@ def load(
         batch_size=None,
         num_workers=workers,
         prefetch_factor=_PREFETCH if workers else None,
+        multiprocessing_context=_start_method() if workers else None,
         collate_fn=tuple,  # the default would send each array through shared memory of its own
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # it draws a seed that we do not use, by default from the global one
