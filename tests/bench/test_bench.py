@@ -109,6 +109,21 @@ def test_the_short_suites_print_each_row_as_it_ends(monkeypatch, capsys, tmp_pat
     assert len(suites.SUMMARY) <= 8 and "against PyTorch channels-last" in chart.read_text()
 
 
+@pytest.mark.parametrize(
+    ("op", "peer", "remark"),
+    [
+        ("nms", "upstream", None),
+        ("nms", "reference", "flatters us"),
+        ("frozen", "OpenVINO", None),
+        ("frozen", "ONNX Runtime", "OpenVINO did not run"),
+    ],
+)
+def test_the_legend_names_a_missing_peer(op, peer, remark):
+    rows = [{"op": op, "peer_seconds": {peer: 1}, "is_noisy": False}]
+    *_, last = report.Table([]).legend({"setup": {"device": "cpu"}, "results": rows})
+    assert (remark or "`floor`") in last
+
+
 def test_the_sweep_ends_in_a_table_of_worst_cases():
     rows = [("nms", 9.0, False), ("nms", 3.0, True), ("step", 0.9, False)]
     results = [{"op": op, "ratio": ratio, "is_noisy": is_noisy} for op, ratio, is_noisy in rows]

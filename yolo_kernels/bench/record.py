@@ -49,7 +49,7 @@ def _commit() -> str | None:
 def versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {"python": platform.python_version(), "cuda": torch.version.cuda}
     found["yolo-kernels"] = __version__
-    for name in ("torch", "triton", "yolov5"):
+    for name in ("torch", "triton", "yolov5", "openvino"):
         found[name] = next((package.version for package in importlib.metadata.distributions(name=name)), None)
     return found
 

@@ -10,6 +10,7 @@ from .timing import NOISY_LEGEND, Ratio
 Row = dict[str, Any]
 
 _LINE = "{:{width}} {:>9} {:>9}  {:21}{:>11} {:>5}  {}"
+_AGAINST_RUNTIMES = "frozen", "autoshape", "busy"
 
 
 def title(record: Record, has_dtype: bool = True) -> str:
@@ -72,3 +73,9 @@ class Table:
             yield NOISY_LEGEND
         if not record["setup"].get("compile", True):
             yield "No peer ran under torch.compile."
+        peers = {name for row in record["results"] for name in row["peer_seconds"]}
+        if any("reference" in name for name in peers):
+            yield "`reference` is our own plain PyTorch, which flatters us. Upstream's code needs `yolov5`."
+        serves = any(row["op"] in _AGAINST_RUNTIMES for row in record["results"])
+        if serves and record["setup"]["device"] == "cpu" and not any("OpenVINO" in name for name in peers):
+            yield "OpenVINO did not run. It is usually the fastest peer on a CPU: install the `bench` extra."

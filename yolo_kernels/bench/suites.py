@@ -38,7 +38,7 @@ SUMMARY = (
     Pick("frozen", "*to boxes", "Image to boxes, float32"),
     Pick("frozen", "*to boxes in bfloat16", "Image to boxes, bfloat16"),
     Pick("busy", "*one image, quiet*", "Inference without freezing, float32", "patched"),
-    Pick("autoshape", title="torch.hub model, photo to boxes"),
+    Pick("autoshape", title="torch.hub model, photo to boxes, float32"),
     Pick("loader", "*default, from JPEG", "Loading training batches from files"),
     Pick("busy", "*one image, beside*", "Inference beside a busy process, bfloat16", "frozen, bfloat16"),
 )

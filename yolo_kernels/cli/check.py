@@ -64,7 +64,8 @@ def _load(source: str, is_trusted: bool) -> nn.Module:
     if not exists and source.removesuffix(".yaml") in models.NAMES:
         return models.build(source.removesuffix(".yaml"))
     if not exists and not (_is_yaml(source) and upstream.is_installed("ultralytics")):
-        raise FileNotFoundError(f"{source!r} is neither a file nor one of {', '.join(models.NAMES)}")
+        hint = ". A name such as yolo11n.yaml needs the `ultralytics` package" * _is_yaml(source)
+        raise FileNotFoundError(f"{source!r} is neither a file nor one of {', '.join(models.NAMES)}{hint}")
     if exists and not is_trusted:
         try:
             return models.build(source) if _is_yaml(source) else models.load(source)

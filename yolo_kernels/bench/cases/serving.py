@@ -65,7 +65,7 @@ def _autoshape_contest(setup: Setup, count: int) -> Contest:
 
 
 def autoshape(setup: Setup) -> Iterator[Case]:
-    """From 720p frames to `Detections`: `freeze` of AutoShape, against AutoShape on PyTorch and each runtime."""
+    """From 720p frames to `Detections`: `freeze` of AutoShape, against AutoShape on each runtime."""
     if upstream.is_installed() and not getattr(skeleton(setup.model).head, "classic", False):
         for count in dict.fromkeys((1, setup.batch)):
             label = f"{setup.model}, {count} x 720p at {setup.size} px"
