@@ -29,6 +29,12 @@ def test_every_case_agrees_with_its_peers(op, dtype):
         assert tuple(measuring.prepared(case).ours) == case.variants
 
 
+def test_nms_is_judged_in_float32_where_its_peer_rounds():
+    for case in cases.select(Setup(CPU, torch.bfloat16, batch=2, size=416, compile=False), ["nms"]):
+        if "conf 0.25" in case.label:
+            assert measuring.prepared(case).tolerance == 0
+
+
 def test_the_host_case_needs_neither_a_gpu_nor_tritons_interpreter():
     skip_unless_triton_is_checked()
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -73,9 +73,9 @@ class Table:
             yield NOISY_LEGEND
         if not record["setup"].get("compile", True):
             yield "No peer ran under torch.compile."
+        if any(all("reference" in name for name in row["peer_seconds"]) for row in record["results"]):
+            yield "`reference` is our plain PyTorch, which flatters us. Install `yolov5` or `ultralytics`."
         peers = {name for row in record["results"] for name in row["peer_seconds"]}
-        if any("reference" in name for name in peers):
-            yield "`reference` is our own plain PyTorch, which flatters us. Upstream's code needs `yolov5`."
         serves = any(row["op"] in _AGAINST_RUNTIMES for row in record["results"])
         if serves and record["setup"]["device"] == "cpu" and not any("OpenVINO" in name for name in peers):
             yield "OpenVINO did not run. It is usually the fastest peer on a CPU: install the `bench` extra."

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -55,22 +56,28 @@ def weighted_sums(boxes: list[Tensor]) -> Tensor:
 
 
 def _boxes_contest(
-    ours: dict[str, Run], peers: dict[str, Run], decoded: Tensor, settings: dict[str, Any]
+    ours: dict[str, Run], peers: dict[str, Run], decoded: Tensor, dtype: torch.dtype, settings: dict[str, Any]
 ) -> Contest:
-    """Our boxes must be the reference's, bit for bit. A peer's need only show the same work."""
+    """Our boxes must be the reference's, bit for bit. A peer's need only show the same work.
+
+    In 16 bits a peer rounds corners and scores, and so keeps other boxes. Its error is then only reported.
+    """
     with ops.reference_only():
         expected = non_max_suppression(decoded, **settings)
     for run in ours.values():
         torch.testing.assert_close(run(), expected, rtol=0, atol=0)
     for run in peers.values():
         run()  # a first call on a GPU can outlast upstream's time limit
-    return Contest(ours, peers, tolerance=0.1, comparable=weighted_sums)
+    approximate = {} if dtype == torch.float32 else dict.fromkeys(peers, math.inf)
+    return Contest(
+        ours, peers, tolerance=0, exact=lambda: expected, approximate=approximate, comparable=weighted_sums
+    )
 
 
 def nms_contest(prediction: Tensor, settings: dict[str, Any]) -> Contest:
     name, stock = stock_nms()
     ours, peer = (functools.partial(run, prediction, **settings) for run in (non_max_suppression, stock))
-    return _boxes_contest({"": ours}, {name: peer}, prediction, settings)
+    return _boxes_contest({"": ours}, {name: peer}, prediction, prediction.dtype, settings)
 
 
 def logits_contest(head: Detect, levels: list[Tensor], settings: dict[str, Any]) -> Contest:
@@ -89,6 +96,7 @@ def logits_contest(head: Detect, levels: list[Tensor], settings: dict[str, Any])
         {layout: functools.partial(ours, layout) for layout in maps},
         {f"{name}, {layout}": functools.partial(peer, layout) for layout in maps},
         ops.decode(levels, own.anchors.float(), own.stride, own.classic),
+        levels[0].dtype,
         settings,
     )
 
