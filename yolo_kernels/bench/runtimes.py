@@ -104,6 +104,7 @@ def all_runtimes(model: nn.Module, images: Tensor, rounding: bool = True, int8: 
     if has_openvino:
         openvino = _import_offline("openvino")
         rounds = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") != openvino.Type.f32
+        rounds &= os.environ.get("ONEDNN_MAX_CPU_ISA") != "AVX2"  # it would still choose bfloat16, and fail
         found.float32["OpenVINO float32" if rounds else "OpenVINO"] = _openvino(exported, "f32")
         if rounds and rounding:
             found.rounding["OpenVINO"] = _openvino(exported)
