@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .import_hook import accelerate
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 
 __all__ = [
     "ComputeLoss",
