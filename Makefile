@@ -5,24 +5,33 @@ NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -
 # Keeps freed memory in the process, so that neither side of a CPU benchmark pays for page faults.
 WARM_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
 
-.PHONY: build test lint format bench gpu-check
+.PHONY: extension build test lint format bench gpu-check
+
+# All that the extension needs, so it can compile while pip installs the rest.
+.venv/tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "setuptools>=77,<81" wheel ninja pybind11
+	touch $@
 
 # `yolov5` is the tests' oracle and the benchmarks' peer. Its own pins would replace torch's dependencies.
 # With no compiler, pip leaves the extension to `build`, which would otherwise compile it all again.
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "setuptools>=77,<81" wheel ninja pybind11
+.venv/ready: .venv/tools pyproject.toml
 	CXX=none $(BIN)/pip install -q --no-build-isolation --editable ".[dev]"
 	$(BIN)/pip install -q --no-deps yolov5==7.0.14
 	test "$$(uname)" != Linux -o -d .venv/triton-3.6 || $(BIN)/pip install -q --no-deps --target .venv/triton-3.6 triton==3.6.0
 	touch $@
 
-build: .venv/ready
+extension: .venv/tools
 	$(BIN)/python setup.py -q build_ext --inplace
 
+build:
+	$(MAKE) --no-print-directory -j2 .venv/ready extension
+
 # The workers share cores, on which OpenMP's idle threads would otherwise spin.
-test: build lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+# The tests start many Pythons, each of which would compile the package again without its bytecode.
+test:
+	$(MAKE) --no-print-directory -j2 lint extension
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

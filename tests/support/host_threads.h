@@ -37,6 +37,13 @@ inline void run_threads(int threads, std::function<void(int)> body) {
 inline ucontext_t scheduler, *running;
 inline std::deque<ucontext_t*> ready;
 
+// Hands the core to the next thread in line, or to the scheduler if there is none. A switch is a system call.
+inline void pass_on(ucontext_t* own) {
+  running = ready.empty() ? &scheduler : ready.front();
+  if (!ready.empty()) ready.pop_front();
+  if (running != own) swapcontext(own, running);
+}
+
 class Barrier {
  public:
   explicit Barrier(int threads) : threads_(threads) {}
@@ -47,7 +54,7 @@ class Barrier {
       ready.insert(ready.begin(), waiting_.begin(), waiting_.end());
       waiting_.clear();
     }
-    swapcontext(running, &scheduler);
+    pass_on(running);
   }
 
  private:
@@ -71,11 +78,7 @@ inline void run_threads(int threads, std::function<void(int)> body) {
     makecontext(context, reinterpret_cast<void (*)()>(start), 1, thread);
     ready.push_back(context);
   }
-  while (!ready.empty()) {
-    running = ready.front();
-    ready.pop_front();
-    swapcontext(&scheduler, running);
-  }
+  while (!ready.empty()) pass_on(&scheduler);
   if (unfinished) throw std::runtime_error("some threads wait at a barrier that the others never reach");
 }
 
