@@ -11,7 +11,7 @@ import torch
 from benchmarks import sweep
 from tests.support.backends import skip_unless_triton_is_checked
 from tests.support.emulation import ROOT
-from yolo_kernels.bench import cases, measuring, memory, record, report, suites, timing
+from yolo_kernels.bench import cases, measuring, memory, record, report, suites, timing, workload
 from yolo_kernels.bench.case import Case, Contest, Setup
 from yolo_kernels.cli import bench as command
 from yolo_kernels.cli import main
@@ -111,8 +111,21 @@ def test_the_short_suites_print_each_row_as_it_ends(monkeypatch, capsys, tmp_pat
     path, chart = tmp_path / "summary.json", tmp_path / "summary.svg"
     assert main(["bench", "--summary", *TINY, "--json", str(path)]) == 0
     assert main(["bench", "--show", str(path), "--chart", str(chart)]) == 0
-    assert [row["title"] for row in record.read(path)["results"]] == [pick.title for pick in suites.SUMMARY]
-    assert len(suites.SUMMARY) <= 8 and "against PyTorch channels-last" in chart.read_text()
+    assert [row["title"] for row in record.read(path)["results"]] == summary_titles()
+    assert "against PyTorch channels-last" in chart.read_text()
+
+
+def summary_titles():
+    return [title for _, title in suites.select(Setup(CPU, model="yolov5n"), suites.summary())]
+
+
+@pytest.mark.parametrize(("precision", "bars", "named"), [(torch.bfloat16, 8, 2), (torch.float32, 7, 0)])
+def test_inference_is_not_called_bfloat16_where_it_runs_in_float32(precision, bars, named, monkeypatch):
+    monkeypatch.setattr(workload, "cpu_precision", lambda *_: precision)
+    titles = summary_titles()
+    assert (len(titles), sum("bfloat16" in title for title in titles)) == (bars, named)
+    rows = cases.select(Setup(CPU, model="yolov5n"), ["frozen", "busy"])
+    assert any("bfloat16" in f"{case.label} {case.variants}" for case in rows) == bool(named)
 
 
 @pytest.mark.parametrize(

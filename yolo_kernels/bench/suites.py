@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .case import Case, Contest, Setup
 from .cases import FAMILIES
+from .workload import has_fast_bfloat16
 
 
 class Pick(NamedTuple):
@@ -31,17 +32,20 @@ QUICK = (
     Pick("frozen"),
 )
 
-# Whole jobs. Each is set against its best peer at that peer's own defaults, whoever wins.
-SUMMARY = (
-    Pick("step", title="Training step, float32"),
-    Pick("autocast", title="Training step, mixed precision"),
-    Pick("frozen", "*to boxes", "Image to boxes, float32"),
-    Pick("frozen", "*to boxes in bfloat16", "Image to boxes, bfloat16"),
-    Pick("busy", "*one image, quiet*", "Inference without freezing, float32", "patched"),
-    Pick("autoshape", title="torch.hub model, photo to boxes, float32"),
-    Pick("loader", "*default, from JPEG", "Loading training batches from files"),
-    Pick("busy", "*one image, beside*", "Inference beside a busy process, bfloat16", "frozen, bfloat16"),
-)
+
+def summary() -> tuple[Pick, ...]:
+    """Whole jobs. Each is set against its best peer at that peer's own defaults, whoever wins."""
+    dtype, frozen = ("bfloat16", "frozen, bfloat16") if has_fast_bfloat16() else ("float32", "frozen")
+    return (
+        Pick("step", title="Training step, float32"),
+        Pick("autocast", title="Training step, mixed precision"),
+        Pick("frozen", "*to boxes", "Image to boxes, float32"),
+        Pick("frozen", "*to boxes in bfloat16", "Image to boxes, bfloat16"),
+        Pick("busy", "*one image, quiet*", "Inference without freezing, float32", "patched"),
+        Pick("autoshape", title="torch.hub model, photo to boxes, float32"),
+        Pick("loader", "*default, from JPEG", "Loading training batches from files"),
+        Pick("busy", "*one image, beside*", f"Inference beside a busy process, {dtype}", frozen),
+    )
 
 
 def _narrowed(case: Case, variant: str) -> Case:

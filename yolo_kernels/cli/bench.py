@@ -58,7 +58,7 @@ def _setup(arguments: argparse.Namespace) -> Setup:
 
 def _select(arguments: argparse.Namespace, setup: Setup) -> list[tuple[Case, str]]:
     if arguments.summary or _is_quick(arguments):
-        return list(suites.select(setup, suites.SUMMARY if arguments.summary else suites.QUICK))
+        return list(suites.select(setup, suites.summary() if arguments.summary else suites.QUICK))
     return [(case, "") for case in cases.select(setup, arguments.op or cases.FAMILIES)]
 
 

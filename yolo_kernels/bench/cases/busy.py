@@ -15,7 +15,7 @@ import torch
 from ... import freeze, patch
 from ..case import Case, Contest, Setup
 from ..runtimes import ROUNDING_TOLERANCE, all_runtimes
-from ..workload import skeleton
+from ..workload import has_fast_bfloat16, skeleton
 from .frozen import SETTLING_SECONDS, enliven
 from .model import step_contest
 
@@ -64,7 +64,11 @@ _CONDITIONS: dict[str, Any] = {
 
 
 _ALONE = "channels-last eager, one thread"  # which has no barrier to wait at
-_VARIANTS = "frozen", "frozen, bfloat16", "patched"
+_IN_BFLOAT16 = "frozen, bfloat16"
+
+
+def _variants() -> tuple[str, ...]:
+    return ("frozen", _IN_BFLOAT16, "patched") if has_fast_bfloat16() else ("frozen", "patched")
 
 
 @functools.lru_cache(1)
@@ -84,13 +88,17 @@ def _quiet_contest(setup: Setup) -> Contest:
         finally:
             torch.set_num_threads(threads)
 
-    ours = freeze(model), freeze(model, torch.bfloat16), torch.no_grad()(lambda x: patched(x)[0])
+    ours: dict[str, Any] = {
+        "frozen": freeze(model),
+        _IN_BFLOAT16: freeze(model, torch.bfloat16),
+        "patched": torch.no_grad()(lambda x: patched(x)[0]),
+    }
     found, share = all_runtimes(model, images, int8=False), (setup.size / 640) ** 2
     return Contest(
-        ours={name: functools.partial(run, images) for name, run in zip(_VARIANTS, ours, strict=True)},
+        ours={name: functools.partial(ours[name], images) for name in _variants()},
         peers={_ALONE: alone}
         | {name: functools.partial(run, images) for name, run in found.defaults.items()},
-        approximate=found.tolerances() | {_VARIANTS[1]: ROUNDING_TOLERANCE},
+        approximate=found.tolerances() | {_IN_BFLOAT16: ROUNDING_TOLERANCE},
         comparable=lambda rows: rows.split([2, 2, rows.shape[2] - 4], 2),
         settling_seconds=SETTLING_SECONDS * share,
         sample_seconds=_SAMPLE_SECONDS * share,
@@ -115,6 +123,6 @@ def busy(setup: Setup) -> Iterator[Case]:
     setup = replace(setup, dtype=torch.float32)
     for name, during in _CONDITIONS.items():
         contest = functools.partial(_inference_contest, setup, during)
-        yield Case("busy", f"{setup.model}, one image, {name},", contest, _VARIANTS)
+        yield Case("busy", f"{setup.model}, one image, {name},", contest, _variants())
     contest = functools.partial(_step_contest, setup, beside_a_busy_process)
     yield Case("busy", f"{setup.model}, float32, step on {setup.batch}, beside a busy process", contest)

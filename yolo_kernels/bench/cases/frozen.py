@@ -17,7 +17,7 @@ from ... import freeze, non_max_suppression
 from ...cuda_graphs.cache import GraphCache
 from ..case import Case, Contest, Setup, shape_label, tolerance_for
 from ..runtimes import ROUNDING_TOLERANCE, all_runtimes
-from ..workload import skeleton
+from ..workload import has_fast_bfloat16, skeleton
 from .detection import stock_nms, weighted_sums
 
 _PASSING_ROWS = 0.003  # at a confidence of 0.25: 75 rows at 640 px, a little more than yolov5n has on COCO
@@ -133,7 +133,7 @@ def _detect_contest(setup: Setup, shape: tuple[int, ...]) -> Contest:
 def frozen(setup: Setup) -> Iterator[Case]:
     """One square image, and a batch of video frames. `all_shapes` adds the other two combinations.
 
-    A float32 run on a CPU also times each shape in bfloat16, which is where OpenVINO's int8 stands beside us.
+    A float32 run on a CPU that has bfloat16 also times each shape in that, beside OpenVINO's int8.
     """
     model = skeleton(setup.model)
     stride, batch = int(model.stride.max()), setup.batch
@@ -144,7 +144,7 @@ def frozen(setup: Setup) -> Iterator[Case]:
         *([(1, height), (batch, setup.size)] if setup.all_shapes else []),
     ]
     precisions = [(setup, "")]
-    if setup.device.type == "cpu" and setup.dtype == torch.float32:
+    if setup.device.type == "cpu" and setup.dtype == torch.float32 and has_fast_bfloat16():
         precisions.append((replace(setup, dtype=torch.bfloat16), " in bfloat16"))
     for images, rows in dict.fromkeys(sizes):
         shape = images, model.yaml.get("ch", 3), rows, setup.size

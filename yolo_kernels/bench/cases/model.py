@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ... import ComputeLoss, patch
-from ...kernels import loading
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..memory import saved_bytes
-from ..workload import random_targets, skeleton, stock_loss
+from ..workload import has_fast_bfloat16, random_targets, skeleton, stock_loss
 from .layers import LAYOUTS
 
 
@@ -87,8 +86,8 @@ def autocast_step(setup: Setup) -> Iterator[Case]:
     So are the peers, unless the processor lacks bfloat16. Emulating that is far slower than their float32.
     """
     if setup.device.type == "cpu":
-        kernels, setup = loading.cpu().cpu_conv, replace(setup, dtype=torch.bfloat16)
-        peer_dtype = setup.dtype if kernels and kernels.has_fast_products(setup.dtype) else torch.float32
+        setup = replace(setup, dtype=torch.bfloat16)
+        peer_dtype = setup.dtype if has_fast_bfloat16() else torch.float32
         contest = functools.partial(step_contest, setup, peer_dtype=peer_dtype)
         yield Case("autocast", f"{setup.model}, step of {setup.batch} in bfloat16", contest)
 
