@@ -45,6 +45,11 @@ class Decoded(NamedTuple):
         return Frame(np.ascontiguousarray(pixels), self.time, self.duration, self.number)
 
 
+def _fraction(ratio: Any, default: Fraction) -> Fraction:
+    """PyAV gives a ratio as a Fraction or None, and from release 19 as its own type, false if unknown."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else default
+
+
 def _open(path: Path) -> Any:
     """By its absolute path, or FFmpeg takes what precedes a colon for a protocol."""
     return av.open(str(path.absolute()), **ANY_METADATA)
@@ -71,9 +76,9 @@ class Video:
             raise UnreadableError(self.title, _NO_FRAME)
         self._stream = stream
         stream.codec_context.options = {"max_pixels": str(MOST_PIXELS)}
-        self.frame_rate = stream.average_rate or stream.guessed_rate or _DEFAULT_FRAME_RATE
-        self.time_base: Fraction = stream.time_base or FINEST_TIME_BASE
-        self.pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
+        self.frame_rate = _fraction(stream.average_rate or stream.guessed_rate, _DEFAULT_FRAME_RATE)
+        self.time_base: Fraction = _fraction(stream.time_base, FINEST_TIME_BASE)
+        self.pixel_aspect = _fraction(stream.sample_aspect_ratio, Fraction(1))
         self.seconds: Fraction = self._declared_seconds()
         self._reached, self._longest_step, self._damaged = Fraction(0), Fraction(0), 0
         self._last: Decoded | None = None
@@ -106,7 +111,7 @@ class Video:
 
     def _timed(self) -> Iterator[Decoded]:
         previous, time, duration = None, Fraction(0), Fraction(0)
-        tick = self._stream.time_base or FINEST_TIME_BASE
+        tick = _fraction(self._stream.time_base, FINEST_TIME_BASE)
         for number, frame in enumerate(self._decoded()):
             stamp = None if frame.pts is None else frame.pts * tick
             step = Fraction(0) if stamp is None or previous is None else stamp - previous
@@ -143,12 +148,11 @@ class VideoWriter:
         self._target, self._muxed = GrowingFile(path), bytearray()
         self._file = av.open(SimpleNamespace(write=self._muxed.extend), "w", "mp4", _FRAGMENTED)
         self._stream = self._file.add_stream("mpeg4", source.frame_rate, {"qmax": "4"})
-        self._stream.width, self._stream.height = size
+        codec = self._stream.codec_context
+        codec.width, codec.height = size
         is_coarse = source.time_base.denominator <= FINEST_TIME_BASE.denominator
-        self._tick = self._stream.codec_context.time_base = (
-            source.time_base if is_coarse else FINEST_TIME_BASE
-        )
-        self._stream.codec_context.sample_aspect_ratio = source.pixel_aspect
+        self._tick = codec.time_base = source.time_base if is_coarse else FINEST_TIME_BASE
+        codec.sample_aspect_ratio = source.pixel_aspect
         self._stamp, self._ticks_shown = -1, 1
 
     def write(self, frame: Frame) -> None:
