@@ -21,8 +21,9 @@ WARM_HEAP := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
 	test "$$(uname)" != Linux -o -d .venv/triton-3.6 || $(BIN)/pip install -q --no-deps --target .venv/triton-3.6 triton==3.6.0
 	touch $@
 
+# Without make's flags, ninja uses every core.
 extension: .venv/tools
-	$(BIN)/python setup.py -q build_ext --inplace
+	MAKEFLAGS= $(BIN)/python setup.py -q build_ext --inplace
 
 build:
 	$(MAKE) --no-print-directory -j2 .venv/ready extension
