@@ -11,7 +11,7 @@ import torch
 from benchmarks import sweep
 from tests.support.backends import skip_unless_triton_is_checked
 from tests.support.emulation import ROOT
-from yolo_kernels.bench import cases, measuring, memory, record, report, suites, timing, workload
+from yolo_kernels.bench import cases, measuring, memory, record, report, suites, timing
 from yolo_kernels.bench.case import Case, Contest, Setup
 from yolo_kernels.cli import bench as command
 from yolo_kernels.cli import main
@@ -121,7 +121,7 @@ def summary_titles():
 
 @pytest.mark.parametrize(("precision", "bars", "named"), [(torch.bfloat16, 8, 2), (torch.float32, 7, 0)])
 def test_inference_is_not_called_bfloat16_where_it_runs_in_float32(precision, bars, named, monkeypatch):
-    monkeypatch.setattr(workload, "cpu_precision", lambda *_: precision)
+    monkeypatch.setattr("yolo_kernels.kernels.precision.cpu_precision", lambda *_: precision)
     titles = summary_titles()
     assert (len(titles), sum("bfloat16" in title for title in titles)) == (bars, named)
     rows = cases.select(Setup(CPU, model="yolov5n"), ["frozen", "busy"])

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..kernels.precision import has_fast_bfloat16
 from .case import Case, Contest, Setup
 from .cases import FAMILIES
-from .workload import has_fast_bfloat16
 
 
 class Pick(NamedTuple):

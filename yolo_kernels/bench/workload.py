@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import ComputeLoss, models
-from ..kernels import loading
-from ..kernels.precision import cpu_precision
 from ..ops import reference_only
 from . import upstream
 from .case import Setup
@@ -51,8 +49,3 @@ def stock_loss(model: models.DetectionModel) -> tuple[str, Any]:
     if upstream.is_installed() and not getattr(model.head, "classic", False):
         return "upstream", upstream.load("utils.loss").ComputeLoss(model)
     return "reference", reference_only()(ComputeLoss(model))
-
-
-def has_fast_bfloat16() -> bool:
-    """On a CPU without it, a model that is frozen in bfloat16 runs in float32."""
-    return cpu_precision(loading.cpu().cpu_conv, torch.bfloat16) == torch.bfloat16

@@ -13,6 +13,7 @@ from ..conv.backends import conv_backends
 from ..kernels import loading
 from ..kernels.compiler import release
 from ..kernels.loading import Backend
+from ..kernels.precision import has_fast_bfloat16
 from ..ops.batch_norm_act import OP as BATCH_NORM
 from ..runtime.dispatch import Op
 from ..runtime.torch_compat import SUPPORTS_GRAPHS
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _remarks(has_gpu: bool) -> Iterator[str]:
     """What this machine could do faster, though nothing is broken."""
-    if (kernels := loading.cpu().cpu_conv) and kernels.has_fast_products(torch.bfloat16):
+    if has_fast_bfloat16():
         yield "This CPU multiplies bfloat16 fast: try `yk.freeze(model, dtype=torch.bfloat16)`, or autocast."
     if has_gpu and release.installed_release() and not release.is_checked():
         checked = " and ".join(release.CHECKED_RELEASES)

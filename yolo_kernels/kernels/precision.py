@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from . import loading
 from .convolver import ConvProblem
 from .interfaces import CpuConvKernels
 
@@ -17,6 +18,11 @@ _LEAST_AMX_INPUTS, _LEAST_AMX_DEPTH, _LEAST_AMX_OUTPUTS = 32, 128, 32
 def cpu_precision(kernels: CpuConvKernels | None, wanted: torch.dtype) -> torch.dtype:
     """`wanted` if this processor multiplies it faster than float32, and otherwise float32."""
     return wanted if kernels is not None and kernels.has_fast_products(wanted) else torch.float32
+
+
+def has_fast_bfloat16() -> bool:
+    """On a CPU without it, a model that is frozen in bfloat16 runs in float32."""
+    return cpu_precision(loading.cpu().cpu_conv, torch.bfloat16) == torch.bfloat16
 
 
 def uses_amx(kernels: CpuConvKernels, dtype: torch.dtype) -> bool:

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from ... import freeze, patch
+from ...kernels.precision import has_fast_bfloat16
 from ..case import Case, Contest, Setup
 from ..runtimes import ROUNDING_TOLERANCE, all_runtimes
-from ..workload import has_fast_bfloat16, skeleton
+from ..workload import skeleton
 from .frozen import SETTLING_SECONDS, enliven
 from .model import step_contest
 

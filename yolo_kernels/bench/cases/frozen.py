@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from ... import freeze, non_max_suppression
 from ...cuda_graphs.cache import GraphCache
+from ...kernels.precision import has_fast_bfloat16
 from ..case import Case, Contest, Setup, shape_label, tolerance_for
 from ..runtimes import ROUNDING_TOLERANCE, all_runtimes
-from ..workload import has_fast_bfloat16, skeleton
+from ..workload import skeleton
 from .detection import stock_nms, weighted_sums
 
 _PASSING_ROWS = 0.003  # at a confidence of 0.25: 75 rows at 640 px, a little more than yolov5n has on COCO

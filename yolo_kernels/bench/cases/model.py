@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ... import ComputeLoss, patch
+from ...kernels.precision import has_fast_bfloat16
 from ..case import Case, Contest, Run, Setup, tolerance_for
 from ..memory import saved_bytes
-from ..workload import has_fast_bfloat16, random_targets, skeleton, stock_loss
+from ..workload import random_targets, skeleton, stock_loss
 from .layers import LAYOUTS
 
 
